@@ -1,0 +1,88 @@
+"""Using the caller's model while leaving it, and the caller's PyTorch state, as they were."""
+
+import copy
+import itertools
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lpaa.errors import InputError
+
+
+def tensors_of(model: nn.Module) -> Iterator[Tensor]:
+    return itertools.chain(model.parameters(), model.buffers())
+
+
+def placement_of(model: nn.Module) -> tuple[torch.device, torch.dtype]:
+    """Where the model is, and the dtype of its input."""
+    for tensor in tensors_of(model):
+        if tensor.is_floating_point():
+            return tensor.device, tensor.dtype
+    return torch.device("cpu"), torch.float32
+
+
+def logits_of(output: Any) -> Tensor:
+    logits = output
+    if isinstance(output, Mapping):
+        logits = output.get("logits")
+    elif hasattr(output, "logits"):
+        logits = output.logits
+    elif isinstance(output, tuple | list) and output:
+        logits = output[0]
+    if not isinstance(logits, Tensor) or logits.ndim != 2 or logits.shape[1] < 2:
+        got = (
+            f"shape {tuple(logits.shape)}" if isinstance(logits, Tensor) else type(output).__name__
+        )
+        raise InputError(
+            f"A model must return logits of shape (images, classes), with two classes or more; "
+            f"got {got}."
+        )
+    return logits
+
+
+def private_copy(model: nn.Module, dtype: torch.dtype) -> nn.Module:
+    """A frozen copy in eval mode. Batch norm, which gets folded, keeps float32 or better."""
+    duplicate = copy.deepcopy(model).eval()
+    norms = [m for m in duplicate.modules() if isinstance(m, nn.modules.batchnorm._BatchNorm)]
+    precise = {id(tensor) for norm in norms for tensor in tensors_of(norm)}
+    for tensor in tensors_of(duplicate):
+        tensor.requires_grad_(False)
+        tensor.grad = None
+        if tensor.is_floating_point():
+            wanted = torch.promote_types(dtype, torch.float32) if id(tensor) in precise else dtype
+            tensor.data = tensor.data.to(wanted)
+    return duplicate
+
+
+@contextmanager
+def borrowed(model: nn.Module) -> Iterator[None]:
+    """Hold the model itself in eval mode, with scratch copies of its buffers."""
+    modules = list(model.modules())
+    training = [module for module in modules if module.training]
+    buffers = [
+        (module._buffers, name, buffer)
+        for module in modules
+        for name, buffer in module._buffers.items()
+        if buffer is not None
+    ]
+    try:
+        for module in training:
+            module.training = False
+        for store, name, buffer in buffers:
+            store[name] = buffer.clone()
+        yield
+    finally:
+        for module in training:
+            module.training = True
+        for store, name, buffer in buffers:
+            store[name] = buffer
+
+
+@contextmanager
+def own_autograd_state(device: torch.device) -> Iterator[None]:
+    """Step out of the caller's inference mode or autocast, with gradients off until needed."""
+    with torch.inference_mode(False), torch.no_grad(), torch.autocast(device.type, enabled=False):
+        yield

@@ -1,0 +1,61 @@
+"""Small edits to traced graphs, and the conditions that make them safe."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from torch.fx import Graph, Node
+
+from lpaa.engine.trace import value_of
+
+
+def is_movable(node: Node) -> bool:
+    """Whether nothing writes, through a view, to what this node reads or makes."""
+    touched = (node, *node.all_input_nodes)
+    return not any(value_of(each).memory.mutated for each in touched if "value" in each.meta)
+
+
+def apply_rules(nodes: Iterable[Node], *rules: Callable[[Node], object]) -> None:
+    """Offer each movable node to the rules, until one returns true."""
+    for node in list(nodes):
+        if node.op == "call_function" and not node._erased and is_movable(node):
+            any(rule(node) for rule in rules)
+
+
+def sole_source(node: Node, position: int = 0) -> Node | None:
+    """The node's argument, if no other node reads it and it may be merged into this one."""
+    source = node.args[position] if position < len(node.args) else None
+    if isinstance(source, Node) and len(source.users) == 1 and is_movable(source):
+        return source
+    return None
+
+
+def substitute(node: Node, operation: Callable[..., Any], *args: Any) -> None:
+    """Compute the node's value another way, and drop the inputs that this leaves unread."""
+    unread = node.all_input_nodes
+    node.target, node.args, node.kwargs = operation, args, {}
+    while unread:
+        source = unread.pop()
+        if _is_dead(source) and not source._erased:
+            unread += source.all_input_nodes
+            node.graph.erase_node(source)
+
+
+def remove_dead_code(graph: Graph) -> None:
+    for node in reversed(graph.nodes):
+        if _is_dead(node):
+            graph.erase_node(node)
+
+
+def _is_dead(node: Node) -> bool:
+    schema = getattr(node.target, "_schema", None)
+    return node.op == "call_function" and not node.users and not (schema and schema.is_mutable)
+
+
+def overwritable(node: Node) -> bool:
+    """Whether an elementwise node may write its result over its first argument."""
+    source = sole_source(node)
+    if source is None or source.op != "call_function":
+        return False
+    old, new = value_of(source), value_of(node)
+    same_kind = (old.shape, old.strides, old.dtype) == (new.shape, new.strides, new.dtype)
+    return same_kind and old.memory.views == 0

@@ -1,0 +1,88 @@
+"""Integer CPU kernels for both passes: 8-bit inputs, scaled as they come, and 7-bit weights.
+
+AVX2 adds pairs of products in 16 bits, and 2 × 255 × 63 is the most that fits. Scales come from
+the tensor at hand, which is one image's, so nothing is calibrated and no image affects another.
+"""
+
+import torch
+from torch import Tensor
+
+from lpaa.engine.layers import Layer, finish
+from lpaa.engine.lower import Kernel
+from lpaa.engine.onednn import OneDNN
+
+onednn = torch.ops.onednn
+_WEIGHT_LEVELS = 63
+_TINY = 1e-30
+
+
+class Int8(OneDNN):
+    def forward(self, layer: Layer, shape: torch.Size, dtype: torch.dtype) -> Kernel:
+        outputs, inputs = layer.weight.shape[:2]
+        # Thin layers gain little, and include the two that touch the image and the logits.
+        if min(inputs, outputs // layer.groups) < 32 or shape.numel() == shape[1]:
+            return super().forward(layer, shape, dtype)
+        return (_convolution if layer.is_convolution else _product)(layer.to(dtype), shape)
+
+
+def _quantised(weight: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Integer weights, the scale of each output's, and what an input of all ones gives."""
+    rows = weight.flatten(1)
+    scales = (rows.abs().amax(1) / _WEIGHT_LEVELS).clamp_(min=_TINY)
+    integers = (rows / scales[:, None]).round_()
+    return integers.to(torch.int8).reshape(weight.shape), scales, integers.sum(1) * scales
+
+
+def _convolution(layer: Layer, shape: torch.Size) -> Kernel:
+    integers, scales, response = _quantised(layer.weight)
+    count, channels, height, width = shape
+    top, left = layer.padding
+    # oneDNN repacks the weights at every call with a zero point. So we pad with the zero point
+    # ourselves, and take its share out through the bias.
+    padded = (count, channels, height + 2 * top, width + 2 * left)
+    geometry = layer.stride, (0, 0), layer.dilation, layer.groups
+    weight = onednn.qconv_prepack(integers, scales, 1.0, 0, *geometry, padded)
+    zeros = torch.zeros(len(scales), dtype=torch.long)
+    bias = torch.zeros_like(scales) if layer.bias is None else layer.bias
+    relu = layer.relu
+
+    def kernel(x: Tensor, residual: Tensor | None = None) -> Tensor:
+        lowest, highest = x.permute(0, 2, 3, 1).aminmax()
+        low, high = min(lowest.item(), 0.0), max(highest.item(), 0.0)
+        step = max((high - low) / 254, _TINY)
+        zero = -(low // step)
+        levels = torch.empty(padded, dtype=torch.uint8, memory_format=torch.channels_last)
+        inside = levels
+        if top or left:
+            inside = levels.fill_(zero)[:, :, top : top + height, left : left + width]
+        inside.copy_(torch.add(torch.tensor(zero + 0.5), x, alpha=1 / step))
+        out = onednn.qconv_pointwise.default(
+            levels, step, 0, weight, scales, zeros,
+            bias.sub(response, alpha=zero * step) if zero else bias,
+            *geometry, 1.0, 0, torch.float32,
+            "relu" if relu and residual is None else "none", [], None,
+        )  # fmt: skip
+        return out if residual is None else finish(out, residual, relu)
+
+    return kernel
+
+
+def _product(layer: Layer, shape: torch.Size) -> Kernel:
+    integers, scales, response = _quantised(layer.weight)
+    weight = onednn.qlinear_prepack(integers, shape)
+    zeros = torch.zeros(len(scales), dtype=torch.long)
+    offset, middle = -128 * response, torch.tensor(128.5)
+    bias, relu = layer.bias, layer.relu
+
+    def kernel(x: Tensor, residual: Tensor | None = None) -> Tensor:
+        # A scale per token: their gradients differ by orders of magnitude.
+        reach = torch.maximum(x.amax(1, keepdim=True), x.amin(1, keepdim=True).neg_())
+        steps = reach.div_(127).clamp_(min=_TINY)
+        levels = torch.addcmul(middle, x, steps.reciprocal()).to(torch.uint8)
+        out = onednn.qlinear_pointwise.default(
+            levels, 1.0, 0, weight, scales, zeros, offset, 1.0, 0, torch.float32, "none", [], ""
+        )
+        out = out.mul_(steps) if bias is None else torch.addcmul(bias, out, steps, out=out)
+        return finish(out, residual, relu)
+
+    return kernel

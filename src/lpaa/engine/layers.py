@@ -1,0 +1,106 @@
+"""The two operations with constant weights that a traced graph is rewritten in terms of."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Self
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+Pair = tuple[int, int]
+
+
+@dataclass(frozen=True, eq=False)
+class Affine:
+    """x * scale + shift, by channel of an (N, C, H, W) tensor."""
+
+    scale: Tensor
+    shift: Tensor | None = None
+
+    def then(self, after: Self) -> Self:
+        return replace(self, scale=self.scale * after.scale, shift=after.apply_to(self.shift))
+
+    def apply_to(self, shift: Tensor | None) -> Tensor | None:
+        if shift is None:
+            return self.shift
+        return shift * self.scale + (0 if self.shift is None else self.shift)
+
+    def to(self, dtype: torch.dtype) -> Callable[[Tensor], Tensor]:
+        """The kernel."""
+        scale = self.scale.to(dtype)[:, None, None]
+        if self.shift is None:
+            return lambda x: x * scale
+        shift = self.shift.to(dtype)[:, None, None]
+        return lambda x: torch.addcmul(shift, x, scale)
+
+
+@dataclass(frozen=True, eq=False)
+class Layer:
+    """relu(weights applied to x + bias + residual), where all but the weights are optional.
+
+    Weights are (out, in) for a matrix product and (out, in / groups, kh, kw) for a convolution.
+    """
+
+    weight: Tensor
+    bias: Tensor | None = None
+    stride: Pair = (1, 1)
+    padding: Pair = (0, 0)
+    dilation: Pair = (1, 1)
+    groups: int = 1
+    backward_to: Pair | None = None
+    """If set, this is the convolution's input gradient, which has this height and width."""
+    relu: bool = False
+
+    @property
+    def is_convolution(self) -> bool:
+        return self.weight.ndim == 4
+
+    def then(self, after: Affine) -> Self:
+        weight = self._scaled(after.scale, first_axis=self.backward_to is None)
+        return replace(self, weight=weight, bias=after.apply_to(self.bias))
+
+    def with_input_scaled(self, scale: Tensor) -> Self:
+        return replace(self, weight=self._scaled(scale, first_axis=self.backward_to is not None))
+
+    def _scaled(self, scale: Tensor, *, first_axis: bool) -> Tensor:
+        if first_axis:
+            return self.weight * scale[:, None, None, None]
+        by_group = self.weight.unflatten(0, (self.groups, -1))
+        return (by_group * scale.view(self.groups, 1, -1, 1, 1)).flatten(0, 1)
+
+    def to(self, dtype: torch.dtype) -> Self:
+        weight = self.weight.to(dtype)
+        if self.is_convolution:
+            weight = torch.empty_like(weight, memory_format=torch.channels_last).copy_(weight)
+        return replace(self, weight=weight, bias=None if self.bias is None else self.bias.to(dtype))
+
+    def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
+        """The portable kernel."""
+        if not self.is_convolution:
+            out = F.linear(x, self.weight, self.bias)
+        elif self.backward_to is None:
+            geometry = self.stride, self.padding, self.dilation, self.groups
+            out = F.conv2d(x, self.weight, self.bias, *geometry)
+        else:
+            # Rows and columns past the last window, which the forward pass never read.
+            unread = [
+                (self.backward_to[axis] + 2 * self.padding[axis] - self.reach(axis))
+                % self.stride[axis]
+                for axis in (0, 1)
+            ]
+            out = F.conv_transpose2d(
+                x, self.weight, self.bias, self.stride, self.padding, unread, self.groups,
+                self.dilation,
+            )  # fmt: skip
+        return finish(out, residual, self.relu)
+
+    def reach(self, axis: int) -> int:
+        return self.dilation[axis] * (self.weight.shape[2 + axis] - 1) + 1
+
+
+def finish(out: Tensor, residual: Tensor | None, relu: bool) -> Tensor:
+    """The end of a layer, for kernels that cannot fuse it."""
+    if residual is not None:
+        out += residual
+    return out.relu_() if relu else out

@@ -1,0 +1,118 @@
+"""Which path to take, and in what sizes. Rules decide, never timings, so that runs repeat."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from lpaa.engine.cuda import CuDNN
+from lpaa.engine.int8 import Int8
+from lpaa.engine.lower import Kernels
+from lpaa.engine.onednn import OneDNN
+from lpaa.engine.workers import worker_count
+
+EXACT = "fp32"
+_USUAL_PIXELS = 224 * 224
+
+
+@dataclass(frozen=True)
+class Path:
+    name: str
+    dtype: torch.dtype
+    tolerance: float
+    """The most that its gradient may differ from the model's own, as a share of that."""
+
+    def kernels(self, device: torch.device) -> Kernels:
+        if self.name == "int8":
+            if device.type != "cpu" or not _is_x86():
+                raise NotImplementedError("it needs an x86 CPU")
+            return Int8()
+        if device.type == "cuda" and torch.version.cuda and torch.backends.cudnn.enabled:
+            return CuDNN()
+        if device.type == "cpu" and _is_x86() and (self.name != "bf16" or _cpu_has_bf16()):
+            return OneDNN()
+        return Kernels()
+
+
+PATHS = {
+    path.name: path
+    for path in (
+        Path("fused", torch.float32, tolerance=0.1),
+        Path("bf16", torch.bfloat16, tolerance=0.9),
+        Path("int8", torch.float32, tolerance=0.9),
+    )
+}
+PRECISIONS = ("auto", EXACT, *PATHS)
+
+
+def paths_to_try(
+    precision: str, device: torch.device, shape: torch.Size, workload: int
+) -> list[Path]:
+    """Fastest first. The exact path follows the last."""
+    if precision == "auto":
+        precision = _best_precision(device, shape, workload)
+    if precision == EXACT:
+        return []
+    return [PATHS[name] for name in dict.fromkeys([precision, "fused"])]
+
+
+def _best_precision(device: torch.device, shape: torch.Size, workload: int) -> str:
+    # Below these many gradients, building and checking a path takes longer than it saves.
+    if workload < (32 if device.type == "cpu" else 1000):
+        return EXACT
+    if device.type == "cuda":
+        return "bf16" if torch.cuda.get_device_capability(device) >= (8, 0) else "fused"
+    if device.type == "cpu" and _is_x86():
+        if _cpu_has_bf16():
+            return "bf16"
+        if _usual_images_in(1, shape) == 1:
+            return "int8"
+    return "fused"
+
+
+def _is_x86() -> bool:
+    vectors = torch.backends.cpu.get_cpu_capability()
+    return torch.backends.mkldnn.is_available() and vectors.startswith("AVX")
+
+
+def _cpu_has_bf16() -> bool:
+    # oneDNN claims bf16 on any AVX-512 CPU, where it may only emulate it, slowly.
+    return bool(
+        torch.cpu._is_avx512_bf16_supported() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+    )
+
+
+def _usual_images_in(count: int, shape: torch.Size) -> int:
+    """How many images of this shape have the pixels of `count` images of 224 × 224."""
+    return max(1, count * _USUAL_PIXELS // max(shape[-2] * shape[-1], 56 * 56))
+
+
+def micro_batch(device: torch.device, shape: torch.Size, *, fast: bool) -> int:
+    """The most rows to evaluate at once."""
+    if device.type == "cuda":
+        gibibytes = torch.cuda.get_device_properties(device).total_memory / 2**30
+        return _usual_images_in(min(160, 16 * math.ceil(gibibytes / 4)), shape)
+    if device.type != "cpu":
+        return _usual_images_in(16, shape)
+    if fast:
+        return _usual_images_in(20 * worker_count(), shape)
+    return _usual_images_in(min(16, 2 * torch.get_num_threads()), shape)
+
+
+def chunk_size(device: torch.device, shape: torch.Size) -> int:
+    """Images to attack together: enough that one probe of each fills the device."""
+    if device.type == "cpu":
+        return _usual_images_in(max(4, worker_count()), shape)
+    return micro_batch(device, shape, fast=True)
+
+
+def rows_per_program(path: Path, points: Tensor) -> int:
+    """A program has a fixed number of rows. Few distinct numbers mean few programs to build."""
+    count = len(points)
+    if points.device.type == "cpu":
+        if path.name == "int8":
+            return 1
+        share = math.ceil(count / worker_count())
+        return min(_usual_images_in(1, points.shape), 1 << (share - 1).bit_length())
+    return 1 << (count - 1).bit_length() if count <= 16 else 16 * math.ceil(count / 16)

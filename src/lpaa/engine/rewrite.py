@@ -1,0 +1,173 @@
+"""Rewrite a traced graph into few, large operations. The rules know operations, never models."""
+
+import operator
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Graph, Node
+
+from lpaa.engine.graphs import apply_rules, is_movable, remove_dead_code, sole_source, substitute
+from lpaa.engine.layers import Affine, Layer
+from lpaa.engine.trace import value_of
+
+aten = torch.ops.aten
+
+
+def rewrite(graph: Graph) -> None:
+    remove_dead_code(graph)
+    # From the end: batch norm's backward pass reads statistics that its forward pass returns.
+    apply_rules(reversed(graph.nodes), _recognise)
+    apply_rules(graph.nodes, _fold_affine)
+    apply_rules(graph.nodes, _fuse_residual, _fuse_relu)
+
+
+def _recognise(node: Node) -> bool:
+    """Name what has constant weights: a `Layer` or an `Affine`."""
+    recogniser = _RECOGNISERS.get(node.target)
+    found = recogniser(node, *node.args) if recogniser and not node.kwargs else None
+    if found is None:
+        return False
+    operation, source = found
+    if "value" not in node.meta:  # a tuple, of which only the first item may be in use
+        if [(user.target, user.args[1]) for user in node.users] != [(operator.getitem, 0)]:
+            return False
+        (node,) = node.users
+    if not (isinstance(source, Node) and is_movable(node)):
+        return False
+    substitute(node, operation, source)
+    return True
+
+
+Found = tuple[Layer | Affine, Any] | None
+
+
+def _constant(*arguments: Any) -> bool:
+    return not any(isinstance(argument, Node) for argument in arguments)
+
+
+def _pairs(*settings: list[int]) -> list[Any]:
+    return [(setting[0], setting[-1]) for setting in settings]
+
+
+def _convolution(node: Node, x: Any, weight: Any, bias: Any, *settings: Any) -> Found:
+    *geometry, transposed, _, groups = settings
+    if not _constant(weight, bias) or weight.ndim != 4 or transposed:
+        return None
+    stride, padding, dilation = _pairs(*geometry)
+    return Layer(weight, bias, stride, padding, dilation, groups), x
+
+
+def _convolution_backward(node: Node, gradient: Any, x: Any, weight: Any, *settings: Any) -> Found:
+    found = _convolution(node, gradient, weight, None, *settings[1:-1])
+    if found is None or not isinstance(x, Node):
+        return None
+    return replace(found[0], backward_to=tuple(value_of(x).shape[2:])), gradient  # type: ignore[call-arg]
+
+
+def _addmm(node: Node, bias: Any, x: Any, weight: Any) -> Found:
+    if not _constant(weight, bias) or bias.shape != weight.shape[1:]:
+        return None
+    return Layer(weight.t(), bias), x
+
+
+def _mm(node: Node, x: Any, weight: Any) -> Found:
+    return (Layer(weight.t()), x) if _constant(weight) else None
+
+
+def _normalisation(x: Any, weight: Any, variance: Any, training: bool, eps: float) -> Tensor | None:
+    if training or not isinstance(x, Node) or len(value_of(x).shape) != 4:
+        return None
+    if variance is None or not _constant(weight, variance):
+        return None
+    return (variance.float() + eps).rsqrt() * (1 if weight is None else weight.float())
+
+
+def _batch_norm(node: Node, x: Any, weight: Any, bias: Any, mean: Any, *rest: Any) -> Found:
+    variance, training, _, eps = rest
+    scale = _normalisation(x, weight, variance, training, eps)
+    if scale is None or not _constant(bias, mean):
+        return None
+    return Affine(scale, (0 if bias is None else bias.float()) - mean.float() * scale), x
+
+
+def _batch_norm_backward(node: Node, gradient: Any, x: Any, weight: Any, *rest: Any) -> Found:
+    _, variance, _, _, training, eps, _ = rest
+    scale = _normalisation(x, weight, variance, training, eps)
+    return None if scale is None else (Affine(scale), gradient)
+
+
+def _by_channel(build: Callable[[Tensor], Affine]) -> Callable[..., Found]:
+    def recognise(node: Node, x: Any, other: Any) -> Found:
+        value = value_of(node)
+        if not (isinstance(x, Node) and isinstance(other, Tensor) and len(value.shape) == 4):
+            return None
+        unchanged = (value_of(x).shape, value_of(x).dtype) == (value.shape, value.dtype)
+        if not unchanged or other.shape not in ((1, value.shape[1], 1, 1), (value.shape[1], 1, 1)):
+            return None
+        return (build(other.float().flatten()), x) if value.dtype.is_floating_point else None
+
+    return recognise
+
+
+_RECOGNISERS: dict[Any, Callable[..., Found]] = {
+    aten.convolution.default: _convolution,
+    aten.convolution_backward.default: _convolution_backward,
+    aten.addmm.default: _addmm,
+    aten.mm.default: _mm,
+    aten.native_batch_norm.default: _batch_norm,
+    aten.cudnn_batch_norm.default: _batch_norm,
+    aten.native_batch_norm_backward.default: _batch_norm_backward,
+    aten.mul.Tensor: _by_channel(Affine),
+    aten.div.Tensor: _by_channel(lambda divisor: Affine(1 / divisor)),
+    aten.add.Tensor: _by_channel(lambda shift: Affine(torch.ones_like(shift), shift)),
+    aten.sub.Tensor: _by_channel(lambda shift: Affine(torch.ones_like(shift), -shift)),
+}
+
+
+def _fold_affine(node: Node) -> bool:
+    """Merge an `Affine` into its neighbour."""
+    operation, source = node.target, sole_source(node)
+    if source is None:
+        return False
+    before = source.target
+    if isinstance(operation, Affine):
+        if isinstance(before, Affine) or (isinstance(before, Layer) and before.is_convolution):
+            substitute(node, before.then(operation), *source.args)
+            return True
+        # Scaling commutes with ReLU's mask, so it can pass through to the layer before.
+        is_mask = before is aten.threshold_backward.default and operation.shift is None
+        if is_mask and (layer := sole_source(source)) and isinstance(layer.target, Layer):
+            layer.target = layer.target.then(operation)
+            substitute(node, before, *source.args)
+            return True
+    elif isinstance(operation, Layer) and isinstance(before, Affine) and before.shift is None:
+        substitute(node, operation.with_input_scaled(before.scale), *source.args)
+        return True
+    return False
+
+
+def _fuse_residual(node: Node) -> bool:
+    if node.target is not aten.add.Tensor or node.kwargs:
+        return False
+    terms = [term for term in node.args if isinstance(term, Node)]
+    if len({*terms}) != 2 or len({(value_of(t).shape, value_of(t).dtype) for t in terms}) != 1:
+        return False
+    # Where both are layers, a strided gradient is the one less able to take the sum in.
+    for position in sorted((0, 1), key=lambda at: getattr(terms[at].target, "stride", (1, 1))):
+        layer = sole_source(node, position)
+        if layer and isinstance(layer.target, Layer) and len(layer.args) == 1:
+            if not layer.target.relu:
+                substitute(node, layer.target, layer.args[0], terms[1 - position])
+                return True
+    return False
+
+
+def _fuse_relu(node: Node) -> bool:
+    layer = sole_source(node) if node.target is aten.relu.default else None
+    if layer is None or not isinstance(layer.target, Layer):
+        return False
+    substitute(node, replace(layer.target, relu=True), *layer.args)
+    return True

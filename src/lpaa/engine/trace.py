@@ -1,0 +1,158 @@
+"""Record a function's ATen operations, backward pass included, as one flat graph.
+
+`make_fx` does this job too, but takes seconds per model. This recorder works on real tensors
+of one shape, and computes what depends on the weights alone as it goes.
+"""
+
+import operator
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Graph, Node
+from torch.fx.node import map_aggregate
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.weak import WeakTensorKeyDictionary
+
+from lpaa.engine.surrogate import Unsupported
+
+aten = torch.ops.aten
+_ALIASES = (aten.detach.default, aten.alias.default)
+
+
+@dataclass
+class Memory:
+    """A block of memory, shared by a node and its views."""
+
+    views: int = 0
+    mutated: bool = False
+    """Written to through a view. Its readers cannot be moved or merged."""
+
+
+@dataclass
+class Value:
+    """What is known of a node's result. It is kept in `node.meta["value"]`."""
+
+    shape: torch.Size
+    strides: tuple[int, ...]
+    dtype: torch.dtype
+    memory: Memory
+
+
+def value_of(node: Node) -> Value:
+    return node.meta["value"]
+
+
+def trace(function: Callable[..., Sequence[Tensor]], *inputs: Tensor) -> Graph:
+    """Constants stand in the nodes' arguments as plain tensors."""
+    recorder = _Recorder()
+    for position, tensor in enumerate(inputs):
+        recorder.bind(tensor, recorder.graph.placeholder(f"input{position}"), Memory(views=1))
+    with recorder:
+        outputs = function(*inputs)
+    recorder.graph.output(recorder.nodes_for(tuple(outputs)))
+    return recorder.graph
+
+
+@dataclass
+class _Binding:
+    """The node that holds a tensor's present contents. Aliases of the tensor share it."""
+
+    node: Node
+
+
+class _Recorder(TorchDispatchMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.graph = Graph()
+        self._bindings = WeakTensorKeyDictionary()
+
+    def bind(self, tensor: Tensor, node: Node, memory: Memory) -> None:
+        node.meta["value"] = Value(tensor.shape, tensor.stride(), tensor.dtype, memory)
+        self._bindings.setdefault(tensor, _Binding(node)).node = node
+
+    def nodes_for(self, arguments: Any) -> Any:
+        return map_aggregate(
+            arguments, lambda each: self._bindings[each].node if self._varies(each) else each
+        )
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        tensors = _tensors_in((args, kwargs))
+        varying = [tensor for tensor in tensors if self._varies(tensor)]
+        if func._schema.is_mutable and not all(map(self._varies, _written(func, args, kwargs))):
+            raise Unsupported(f"{func} writes to a weight or buffer")
+        result = func(*args, **kwargs)
+        if tensors and not varying:
+            return result
+        if func in _ALIASES:
+            self._bindings[result] = self._bindings[args[0]]
+        elif _steers_python(func, varying):
+            raise Unsupported(f"the forward pass depends on its data, through {func}")
+        else:
+            self._record(func, args, kwargs, varying, result)
+        return result
+
+    def _record(
+        self, func: Any, args: Any, kwargs: Any, varying: list[Tensor], result: Any
+    ) -> None:
+        if func._schema.is_mutable:
+            written = _written(func, args, kwargs)
+            if self._memory(written[0]).views == 0 and (pure := _pure_twin(func, args)):
+                node = self.graph.call_function(pure, self.nodes_for(args), kwargs)
+                self.bind(result, node, Memory())
+                return
+            for tensor in written:
+                self._memory(tensor).mutated = True
+        node = self.graph.call_function(func, self.nodes_for(args), self.nodes_for(kwargs))
+        results = [(result, node)]
+        if isinstance(result, tuple | list):
+            results = [
+                (each, self.graph.call_function(operator.getitem, (node, position)))
+                for position, each in enumerate(result)
+            ]
+        for tensor, its_node in results:
+            if isinstance(tensor, Tensor):
+                base = next((each for each in varying if _overlap(each, tensor)), None)
+                memory = Memory() if base is None else self._memory(base)
+                memory.views += base is not None
+                self.bind(tensor, its_node, memory)
+
+    def _varies(self, argument: Any) -> bool:
+        return isinstance(argument, Tensor) and argument in self._bindings
+
+    def _memory(self, tensor: Tensor) -> Memory:
+        return value_of(self._bindings[tensor].node).memory
+
+
+def _tensors_in(arguments: Any) -> list[Tensor]:
+    found: list[Any] = []
+    map_aggregate(arguments, found.append)
+    return [each for each in found if isinstance(each, Tensor)]
+
+
+def _written(func: Any, args: Any, kwargs: Any) -> list[Tensor]:
+    given = dict(zip((each.name for each in func._schema.arguments), args, strict=False)) | kwargs
+    names = [a.name for a in func._schema.arguments if a.alias_info and a.alias_info.is_write]
+    return _tensors_in([given.get(name) for name in names])
+
+
+def _overlap(first: Tensor, second: Tensor) -> bool:
+    return first.untyped_storage().data_ptr() == second.untyped_storage().data_ptr() != 0
+
+
+def _pure_twin(func: Any, args: Any) -> Any:
+    """`relu` for `relu_`, and so on, where the two give the same result."""
+    name = func.overloadpacket.__name__
+    twin = getattr(getattr(aten, name.removesuffix("_"), None), func._overloadname, None)
+    if twin is None or twin._schema.is_mutable or torch.Tag.pointwise not in twin.tags:
+        return None
+    return twin if len({tensor.dtype for tensor in _tensors_in(args)}) == 1 else None
+
+
+def _steers_python(func: Any, varying: list[Tensor]) -> bool:
+    if func is aten.index.Tensor:
+        return any(tensor.dtype == torch.bool for tensor in varying)
+    return bool({torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & {*func.tags})
