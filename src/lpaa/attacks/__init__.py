@@ -1,0 +1,1 @@
+"""Attacks as frozen values: parts, the one loop that runs them, and recipes."""

@@ -1,0 +1,72 @@
+"""Changed derivatives: the surrogate's logits stay as they are, and its backward pass does not."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from lpaa.errors import require_number
+
+
+class Derivative(Protocol):
+    def __call__(self) -> AbstractContextManager[Any]:
+        """A context in which a model's forward pass records the changed derivative."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class SmoothReLU:
+    """ReLU's derivative becomes sigmoid(sharpness * h / std(h)), with std per image and layer.
+
+    The idea of a smoothed derivative is BPA's (Wang, Tong and He, NeurIPS 2023).
+    """
+
+    sharpness: float = 4.0
+
+    def __post_init__(self) -> None:
+        require_number("sharpness", self.sharpness)
+
+    def __call__(self) -> AbstractContextManager[Any]:
+        return _SwapReLU(self.sharpness)
+
+
+class _SwapReLU(TorchFunctionMode):
+    """Catches every spelling of ReLU, so that no model needs code of its own."""
+
+    def __init__(self, sharpness: float) -> None:
+        super().__init__()
+        self.sharpness = sharpness
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if func in (F.relu, torch.relu, Tensor.relu) and args:
+            return _SmoothReLU.apply(args[0], self.sharpness, kwargs.get("inplace", False))
+        if func in (torch.relu_, Tensor.relu_) and args:
+            return _SmoothReLU.apply(args[0], self.sharpness, True)
+        return func(*args, **kwargs)
+
+
+class _SmoothReLU(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, h: Tensor, sharpness: float, inplace: bool) -> Tensor:
+        image = tuple(range(1, h.ndim))
+        # Two quick reductions: PyTorch's own `std` is slower than the convolution before it.
+        centred = h - h.mean(image, keepdim=True)
+        spread = torch.linalg.vector_norm(centred, dim=image, keepdim=True)
+        scale = sharpness * (h.shape[1:].numel() - 1) ** 0.5 / spread.clamp(min=1e-20)
+        ctx.save_for_backward(torch.sigmoid(h * scale))
+        if inplace:
+            ctx.mark_dirty(h)
+            return h.relu_()
+        return h.relu()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        (slope,) = ctx.saved_tensors
+        return gradient * slope, None, None

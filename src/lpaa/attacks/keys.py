@@ -1,0 +1,86 @@
+"""Keyed randomness: a draw depends on its key alone, never on a batch, device or generator."""
+
+import hashlib
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Self, TypeVar
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+Words = TypeVar("Words", Tensor, NDArray[np.int64])
+
+# SplitMix64 (Steele, Lea and Flood, 2014), as signed integers because PyTorch has no others.
+_INCREMENT = 0x9E3779B97F4A7C15 - 2**64
+_ROUNDS = ((30, 0xBF58476D1CE4E5B9 - 2**64), (27, 0x94D049BB133111EB - 2**64), (31, None))
+
+
+def _mix(words: Words) -> Words:
+    """SplitMix64's finaliser, in place."""
+    for shift, factor in _ROUNDS:
+        high = words >> shift
+        high &= (1 << (64 - shift)) - 1  # undo the sign extension
+        words ^= high
+        if factor:
+            words *= factor
+    return words
+
+
+def _hash(*parts: object) -> int:
+    digest = hashlib.blake2b("\0".join(map(str, parts)).encode(), digest_size=8).digest()
+    return int.from_bytes(digest, "little", signed=True)
+
+
+@dataclass(frozen=True)
+class Keys:
+    """An array of keys. Each draw has that array's shape, followed by the shape asked for.
+
+    A key gives the same numbers every time. Derive another with `at` for another purpose.
+    """
+
+    states: NDArray[np.int64]
+    device: torch.device
+    dtype: torch.dtype
+
+    @classmethod
+    def for_images(cls, seed: int, ids: Sequence[object], like: Tensor) -> Self:
+        return cls(np.array([_hash(seed, id_) for id_ in ids], np.int64), like.device, like.dtype)
+
+    def at(self, *purpose: object) -> Self:
+        return replace(self, states=_mix(self.states ^ _hash(*purpose)))
+
+    def each(self, indices: NDArray[np.int64]) -> Self:
+        """Child keys by number. The indices broadcast against the keys."""
+        return replace(self, states=_mix(self.states + (indices + 1) * _INCREMENT))
+
+    def __getitem__(self, index: slice) -> Self:
+        return replace(self, states=self.states[index])
+
+    def flatten(self) -> Self:
+        return replace(self, states=self.states.reshape(-1))
+
+    def on_host(self) -> Self:
+        """The same keys, drawing float64 on the CPU: for choices that steer Python code."""
+        return replace(self, device=torch.device("cpu"), dtype=torch.float64)
+
+    def uniform(self, *shape: int) -> Tensor:
+        """Uniform on [0, 1), in steps of 2**-24, so that float32 and float64 draws are equal."""
+        return (self._integers(shape, torch.int32) >> 8).to(self.dtype).mul_(2**-24).add_(0.5)
+
+    def bernoulli(self, probability: float, *shape: int) -> Tensor:
+        """True with this probability, rounded to a multiple of 2**-16."""
+        outcomes = round(probability * 2**16)
+        if outcomes == 0:
+            return torch.zeros(self.states.shape + shape, dtype=torch.bool, device=self.device)
+        return self._integers(shape, torch.int16) <= outcomes - 2**15 - 1
+
+    def _integers(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        count = math.prod(shape)
+        words = math.ceil(count * dtype.itemsize / 8)
+        counters = torch.arange(1, words + 1, device=self.device) * _INCREMENT
+        states = torch.from_numpy(self.states).to(self.device, non_blocking=True)
+        integers = _mix(states[..., None] + counters).view(dtype)
+        return integers[..., :count].reshape(self.states.shape + shape)
