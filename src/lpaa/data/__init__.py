@@ -1,0 +1,1 @@
+"""Label layouts, image files and the run folder."""

@@ -1,0 +1,1 @@
+"""Names to classifiers that take [0, 1] images and give logits."""
