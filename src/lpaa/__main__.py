@@ -1,0 +1,3 @@
+from lpaa.cli.main import main
+
+main()

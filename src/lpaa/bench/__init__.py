@@ -1,0 +1,1 @@
+"""Attacks over data sets, and their scores."""

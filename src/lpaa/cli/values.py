@@ -1,0 +1,36 @@
+"""Settings as they are typed on the command line."""
+
+from typing import Any
+
+from lpaa.errors import InputError
+
+_WORDS = {"true": True, "false": False, "none": None}
+
+
+def parse_value(text: str) -> Any:
+    """A switch, a whole number, a decimal, a fraction such as 1.6/255, or else the text itself."""
+    text = text.strip()
+    if text.lower() in _WORDS:
+        return _WORDS[text.lower()]
+    numerator, slash, denominator = text.partition("/")
+    try:
+        if slash:
+            return float(numerator) / float(denominator)
+        return int(text) if text.lstrip("+-").isdecimal() else float(text)
+    except (ValueError, ZeroDivisionError):
+        return text
+
+
+def parse_settings(assignments: list[str], **options: Any) -> dict[str, Any]:
+    """Merge `--set NAME=VALUE` with the settings that have options of their own."""
+    given = [f"{name}={value}" for name, value in options.items() if value is not None]
+    settings: dict[str, Any] = {}
+    for assignment in given + assignments:
+        name, equals, text = assignment.partition("=")
+        name = name.strip().replace("-", "_")
+        if not equals:
+            raise InputError(f"--set takes NAME=VALUE, such as steps=10; got {assignment!r}.")
+        if name in settings:
+            raise InputError(f"{name} is given twice. Give it once.")
+        settings[name] = parse_value(text)
+    return settings
