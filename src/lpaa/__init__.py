@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from lpaa.attacks.recipes import MIFGSM as MIFGSM
     from lpaa.attacks.registry import get_attack as get_attack
     from lpaa.attacks.samplers import LPA as LPA
+    from lpaa.attacks.views import View as View
     from lpaa.bench.runner import run_attack as run_attack
     from lpaa.bench.scoring import score as score
     from lpaa.data.dataset import load_data as load_data
@@ -35,6 +36,7 @@ _EXPORTS = {
     "attacks.recipes": ["DIM", "GMI", "IFGSM", "LPAA", "MIFGSM"],
     "attacks.registry": ["get_attack"],
     "attacks.samplers": ["LPA"],
+    "attacks.views": ["View"],
     "bench.runner": ["run_attack"],
     "bench.scoring": ["score"],
     "data.dataset": ["load_data"],

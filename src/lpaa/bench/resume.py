@@ -19,7 +19,8 @@ def record_of(item: Item) -> SavedImage:
 def check_same_settings(run: RunFolder, earlier: dict[str, Any], wanted: dict[str, Any]) -> None:
     for name, was, now in _differences(earlier, wanted):
         raise InputError(
-            f"{run.path} holds a run with other settings: {name} was {was}, and is now {now}. {_CURE}"
+            f"{run.path} holds a run with other settings: {name} was {was}, and is now {now}. "
+            f"{_CURE}"
         )
 
 

@@ -67,12 +67,14 @@ def run_attack(
         "only_correct": only_correct,
     }
 
+    workload = len(data) * attack.cost
+
     def engine_for(precision: str, batch_size: int | None) -> Engine:
         return Engine(
             models,
             attack.objective,
             torch.Size((3, *shape)),
-            workload=len(data) * attack.cost,
+            workload=workload,
             precision=precision,
             batch_size=batch_size,
         )
@@ -102,6 +104,11 @@ def run_attack(
         run.save_summary(manifest)
         if len(remaining) < len(data):
             log.info("%d of %d images are done already.", len(data) - len(remaining), len(data))
+        log.info(
+            "%s: %d images at %d×%d, %d gradients each, on %s. %s counts classes from %d.",
+            attack.name, len(remaining), *shape, attack.cost * len(models), engine.device,
+            data.label_file.name, data.label_base,
+        )  # fmt: skip
         size = manifest["engine"]["chunk_size"]
         chunks = [remaining[first : first + size] for first in range(0, len(remaining), size)]
         total = len(remaining) * attack.cost * len(models)
@@ -125,7 +132,8 @@ def _check_request(
             raise InputError(f"size may be at most {_LARGEST_SIZE}; got {size}.")
     if budget_in_levels(attack.eps) == 0:
         raise InputError(
-            f"A budget of {attack.eps * 255:.3g}/255 cannot change an 8-bit file. Use 1/255 or more."
+            f"A budget of {attack.eps * 255:.3g}/255 cannot change an 8-bit file. "
+            "Use 1/255 or more."
         )
     if not data:
         raise InputError("The data set has no images.")

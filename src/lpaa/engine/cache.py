@@ -2,6 +2,7 @@
 
 from collections import OrderedDict
 from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -10,18 +11,29 @@ from torch import Tensor, nn
 
 from lpaa.engine.callers_model import tensors_of
 
-_built: WeakKeyDictionary[nn.Module, tuple[Hashable, OrderedDict[Hashable, Any]]]
-_built = WeakKeyDictionary()
+_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 
 
-def cache_for(models: Sequence[nn.Module], logits: Sequence[Tensor]) -> OrderedDict[Hashable, Any]:
+@dataclass(frozen=True)
+class Cache:
+    fingerprint: Hashable
+    programs: OrderedDict[Hashable, Any] = field(default_factory=OrderedDict)
+    """Least recently used first. A program that could not be built is its reason, as text."""
+    gradients: dict[Hashable, Tensor] = field(default_factory=dict)
+    """The models' own, at the probe images."""
+
+
+_caches: WeakKeyDictionary[nn.Module, Cache] = WeakKeyDictionary()
+
+
+def cache_for(models: Sequence[nn.Module], logits: Sequence[Tensor]) -> Cache:
     """`logits` are the models' answers to a probe image, which show changes outside the weights."""
-    fingerprint = tuple(map(_fingerprint, models, logits))
-    if not isinstance(models[0], Hashable):
-        return OrderedDict()
-    if models[0] not in _built or _built[models[0]][0] != fingerprint:
-        _built[models[0]] = fingerprint, OrderedDict()
-    return _built[models[0]][1]
+    fresh, owner = Cache(tuple(map(_fingerprint, models, logits))), models[0]
+    if not isinstance(owner, Hashable):
+        return fresh
+    if owner not in _caches or _caches[owner].fingerprint != fresh.fingerprint:
+        _caches[owner] = fresh
+    return _caches[owner]
 
 
 def _fingerprint(model: nn.Module, logits: Tensor) -> Hashable:
@@ -29,8 +41,7 @@ def _fingerprint(model: nn.Module, logits: Tensor) -> Hashable:
     tensors = [t.detach() for t in tensors_of(model) if t.is_floating_point() and t.numel()]
     norms = torch.stack(torch._foreach_norm(tensors)).tolist() if tensors else []
     structure = [
-        (id(module), *module._forward_hooks, *module._forward_pre_hooks)
-        + (*module._backward_hooks, *module._backward_pre_hooks)
+        (id(module), *(handle for kind in _HOOKS for handle in getattr(module, kind)))
         for module in model.modules()
     ]
     versions = [(t.data_ptr(), 0 if t.is_inference() else t._version) for t in tensors]

@@ -3,6 +3,7 @@
 import logging
 import math
 from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -52,7 +53,7 @@ class Engine:
         if self.dtype == torch.float64 and precision not in ("auto", paths.EXACT):
             raise InputError(f"A float64 model runs as it is. For {precision}, pass model.float().")
         fast = self.dtype == torch.float32
-        self._paths = paths.paths_to_try(precision, self.device, shape, workload) if fast else []
+        self._path = paths.first_path(precision, self.device, shape, workload) if fast else None
         self._exact = Exact(self._models, objective, self.dtype)
         self._surrogate: Surrogate | None = None
         self.chunk_size = paths.chunk_size(self.device, shape)
@@ -62,13 +63,13 @@ class Engine:
     @property
     def precision(self) -> str:
         """The path in use."""
-        if self._paths:
-            return self._paths[0].name
+        if self._path:
+            return self._path.name
         return "fp64" if self.dtype == torch.float64 else paths.EXACT
 
     @property
     def batch_size(self) -> int:
-        fast = bool(self._paths)
+        fast = self._path is not None
         return self._batch_size or paths.micro_batch(self.device, self._shape, fast=fast)
 
     def blocks(self, images: int, rows_each: int) -> Iterator[tuple[slice, range]]:
@@ -92,7 +93,7 @@ class Engine:
                 self._surrogate = self._surrogate or self._next_surrogate()
                 return self._surrogate(points, labels)
             except Unsupported as reason:
-                self._leave_path(str(reason))
+                self._leave_path(reason)
             except torch.OutOfMemoryError:
                 if len(points) == 1:
                     raise
@@ -102,31 +103,29 @@ class Engine:
         return Evaluation(torch.cat(losses), torch.cat(gradients))
 
     def _next_surrogate(self) -> Surrogate:
-        if not self._paths:
+        if self._path is None:
             return self._exact
         self._cache = cache_for(self._models, self._logits)
-        return Fast(self._models, self._objective, self._paths[0], self._exact, self._cache)
+        return Fast(self._models, self._objective, self._path, self._exact, self._cache)
 
-    def _leave_path(self, reason: str) -> None:
-        left, self._surrogate = self._paths.pop(0).name, None
+    def _leave_path(self, reason: Unsupported) -> None:
+        if self._path is None:
+            raise reason
+        left = self._path.name
+        self._path, self._surrogate = paths.PATHS.get(self._path.fallback), None
         level = logging.WARNING if left == self._asked_for else logging.INFO
-        log.log(
-            level,
-            "Using %s. The %s path does not suit this model: %s.",
-            self.precision,
-            left,
-            reason,
-        )
+        log.log(level, "Not using %s for this model: %s. Trying %s.", left, reason, self.precision)
 
     def _shrink(self, batch_size: int) -> None:
         log.info("Out of memory on %s. Going on with batches of %d.", self.device, batch_size)
         self._batch_size = batch_size
-        if self._paths:
-            self._cache.clear()
+        if self._path:
+            self._cache.programs.clear()
 
 
 def _members(model: nn.Module | Sequence[nn.Module]) -> list[nn.Module]:
-    models = list(model) if isinstance(model, list | tuple | nn.ModuleList) else [model]
+    is_ensemble = isinstance(model, list | tuple | nn.ModuleList)
+    models: list[Any] = list(model) if is_ensemble else [model]  # type: ignore[arg-type]
     if not models or not all(isinstance(member, nn.Module) for member in models):
         raise InputError(
             f"The surrogate must be a torch.nn.Module or a list of them; got {model!r:.60}. "
@@ -135,7 +134,7 @@ def _members(model: nn.Module | Sequence[nn.Module]) -> list[nn.Module]:
     placements = {(device, dtype == torch.float64) for device, dtype in map(placement_of, models)}
     if len(placements) > 1:
         raise InputError("An ensemble's models must be on one device, and all float64 or none.")
-    return models  # type: ignore[return-value]
+    return models
 
 
 def _probe(model: nn.Module, shape: torch.Size) -> Tensor:

@@ -2,14 +2,15 @@
 
 import logging
 import math
-from collections import OrderedDict
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from functools import cached_property
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from lpaa.engine.attention import UnfusedAttention
+from lpaa.engine.cache import Cache
 from lpaa.engine.callers_model import private_copy
 from lpaa.engine.cuda import Replay
 from lpaa.engine.lower import lower
@@ -39,14 +40,16 @@ class Fast:
         objective: Objective,
         path: Path,
         exact: Surrogate,
-        cache: OrderedDict[Hashable, Any],
+        cache: Cache,
     ) -> None:
         self._models, self._objective, self._path = models, objective, path
         self._exact, self._cache = exact, cache
 
     def __call__(self, points: Tensor, labels: Tensor) -> Evaluation:
         rows = rows_per_program(self._path, points)
-        program = self._program(rows, points)
+        return self._run(self._program(rows, points), rows, points, labels)
+
+    def _run(self, program: Runnable, rows: int, points: Tensor, labels: Tensor) -> Evaluation:
         result = Evaluation(points.new_empty(len(points)), points.new_empty(points.shape))
 
         def run(first: int) -> None:
@@ -57,10 +60,12 @@ class Fast:
                 for whole, part in zip(result, program(*inputs), strict=True):
                     whole[piece] = part[:count]
 
-        if len(points) <= rows:
-            run(0)
+        firsts = range(0, len(points), rows)
+        if points.device.type == "cpu" and len(firsts) > 1:
+            self._workers.map(run, firsts)
         else:
-            self._workers.map(run, range(0, len(points), rows))
+            for first in firsts:
+                run(first)
         return result
 
     @cached_property
@@ -68,63 +73,68 @@ class Fast:
         return Workers()
 
     def _program(self, rows: int, like: Tensor) -> Runnable:
+        programs = self._cache.programs
         key = self._objective, self._path.name, rows, like.shape[1:], torch.get_num_threads()
-        if key not in self._cache:
-            while len(self._cache) >= _PROGRAMS_KEPT:
-                self._cache.popitem(last=False)
+        if key not in programs:
+            while len(programs) >= _PROGRAMS_KEPT:
+                programs.popitem(last=False)
             try:
-                self._cache[key] = self._build(rows, like)
+                programs[key] = self._build(rows, like)
             except torch.OutOfMemoryError:
                 raise
             except Exception as error:
                 # A model can fail under tracing in any way at all, and still run as it is.
                 log.debug("Could not build the %s path.", self._path.name, exc_info=True)
-                self._cache[key] = first_line(error)
-        self._cache.move_to_end(key)
-        if isinstance(self._cache[key], str):
-            raise Unsupported(self._cache[key])
-        return self._cache[key]
+                programs[key] = first_line(error)
+        programs.move_to_end(key)
+        if isinstance(programs[key], str):
+            raise Unsupported(programs[key])
+        return programs[key]
 
     def _build(self, rows: int, like: Tensor) -> Runnable:
-        dtype = self._path.dtype
+        device, dtype = like.device, self._path.dtype
         copies = [private_copy(model, dtype) for model in self._models]
 
         def gradient(points: Tensor, labels: Tensor) -> Evaluation:
             points = points.to(dtype, memory_format=torch.channels_last)
-            return differentiate(self._objective, copies, points, labels)
+            with UnfusedAttention() if device.type == "cpu" else nullcontext():
+                return differentiate(self._objective, copies, points, labels)
 
-        probes = probe_images(like.shape[1:]).to(like.device)
-        labels = torch.tensor([0, 1, 1], device=like.device)
-        example = _tiled(probes[2:], rows), _tiled(labels[2:], rows)
+        kernels = [self._path.kernels(device, backward=each) for each in (False, True)]
+        probes = probe_images(like.shape[1:]).to(device)
+        labels = torch.arange(len(probes), device=device) % 2
+        example = _tiled(probes[:1], rows), _tiled(labels[:1], rows)
         graph = trace(gradient, *example)
         rewrite(graph)
-        kernels = self._path.kernels(like.device)
-        if like.device.type == "cpu":
+        if device.type == "cpu":
             # oneDNN packs weights for the thread count in force.
-            self._workers.map(lambda _: lower(graph, kernels), [None])
+            self._workers.map(lambda _: lower(graph, *kernels), [None])
         else:
-            lower(graph, kernels)
-        program: Runnable = Program(graph)
-        if like.device.type == "cuda":
-            program = Replay(program, *example)
-        self._check(program, rows, probes[:2], labels[:2])
+            lower(graph, *kernels)
+        program = Replay(Program(graph), *example) if device.type == "cuda" else Program(graph)
+        self._check(program, rows, probes[1:], labels[1:])
         return program
 
     def _check(self, program: Runnable, rows: int, probes: Tensor, labels: Tensor) -> None:
         """Compare with the model itself, on images that the trace did not see."""
-        expected = self._exact(probes, labels).gradient
-        pieces = [
-            program(_tiled(probes[first:], rows), _tiled(labels[first:], rows))[1][:2]
-            .float()
-            .clone()
-            for first in range(0, 2, rows)
-        ]
-        errors = (torch.cat(pieces) - expected).flatten(1).norm(dim=1) / expected.flatten(1).norm(
-            dim=1
-        )
-        error = errors.mean().item()
-        if not error <= self._path.tolerance:
-            raise Unsupported(f"its gradient differs from the model's by {error:.0%}")
+        key = self._objective, probes.shape
+        if key not in self._cache.gradients:
+            singly = map(self._exact, probes.split(1), labels.split(1))  # memory may be short
+            self._cache.gradients[key] = torch.cat([each.gradient for each in singly])
+        found = self._run(program, rows, probes, labels).gradient
+        # The median, because at some images any rounding at all turns a transformer's gradient.
+        share = agreement(found, self._cache.gradients[key]).median().item()
+        if not share >= self._path.least_agreement:
+            raise Unsupported(
+                f"its gradient agrees {share:.0%} with the model's own, "
+                f"and needs {self._path.least_agreement:.0%}"
+            )
+
+
+def agreement(first: Tensor, second: Tensor) -> Tensor:
+    """Per image, the cosine of two gradients of one size, and less if their sizes differ."""
+    first, second = (each.flatten(1).cpu().double() for each in (first, second))
+    return 2 * (first * second).sum(1) / (first.square() + second.square()).sum(1)
 
 
 def _tiled(tensor: Tensor, rows: int) -> Tensor:

@@ -1,6 +1,6 @@
-"""Integer CPU kernels for both passes: 8-bit inputs, scaled as they come, and 7-bit weights.
+"""Integer CPU kernels: 8-bit inputs, scaled as they come, and 7-bit weights.
 
-AVX2 adds pairs of products in 16 bits, and 2 × 255 × 63 is the most that fits. Scales come from
+AVX2 adds pairs of products in 16 bits, and 2 × 255 × 64 is the most that fits. Scales come from
 the tensor at hand, which is one image's, so nothing is calibrated and no image affects another.
 """
 
@@ -14,27 +14,32 @@ from lpaa.engine.onednn import OneDNN
 onednn = torch.ops.onednn
 _WEIGHT_LEVELS = 63
 _TINY = 1e-30
+# Adding this to a float rounds it, and leaves the integer in its lowest byte. PyTorch's own
+# conversion to uint8 is not vectorised, and takes eight times as long.
+_ROUNDER = 1.5 * 2**23
 
 
 class Int8(OneDNN):
     def forward(self, layer: Layer, shape: torch.Size, dtype: torch.dtype) -> Kernel:
         outputs, inputs = layer.weight.shape[:2]
-        # Thin layers gain little, and include the two that touch the image and the logits.
-        if min(inputs, outputs // layer.groups) < 32 or shape.numel() == shape[1]:
+        # Thin layers gain little, and include the two that read the image and write the logits.
+        if inputs < 32 or outputs // layer.groups < 8 or shape.numel() == shape[1]:
             return super().forward(layer, shape, dtype)
         return (_convolution if layer.is_convolution else _product)(layer.to(dtype), shape)
 
 
-def _quantised(weight: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+def quantised(weight: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """Integer weights, the scale of each output's, and what an input of all ones gives."""
-    rows = weight.flatten(1)
-    scales = (rows.abs().amax(1) / _WEIGHT_LEVELS).clamp_(min=_TINY)
-    integers = (rows / scales[:, None]).round_()
-    return integers.to(torch.int8).reshape(weight.shape), scales, integers.sum(1) * scales
+    taps = weight.reshape(*weight.shape[:2], -1)
+    scales = (taps.abs().amax((1, 2)) / _WEIGHT_LEVELS).clamp_(min=_TINY)
+    # Rounding a kernel's running sum makes its errors cancel on neighbouring, similar pixels.
+    sums = (taps / scales[:, None, None]).cumsum_(2).round_()
+    integers = sums.diff(prepend=torch.zeros_like(sums[..., :1])).to(torch.int8)
+    return integers.reshape(weight.shape).contiguous(), scales, sums[..., -1].sum(1) * scales
 
 
 def _convolution(layer: Layer, shape: torch.Size) -> Kernel:
-    integers, scales, response = _quantised(layer.weight)
+    integers, scales, response = quantised(layer.weight)
     count, channels, height, width = shape
     top, left = layer.padding
     # oneDNN repacks the weights at every call with a zero point. So we pad with the zero point
@@ -55,7 +60,7 @@ def _convolution(layer: Layer, shape: torch.Size) -> Kernel:
         inside = levels
         if top or left:
             inside = levels.fill_(zero)[:, :, top : top + height, left : left + width]
-        inside.copy_(torch.add(torch.tensor(zero + 0.5), x, alpha=1 / step))
+        inside.copy_(torch.add(_ROUNDER + zero, x, alpha=1 / step).view(torch.int32))
         out = onednn.qconv_pointwise.default(
             levels, step, 0, weight, scales, zeros,
             bias.sub(response, alpha=zero * step) if zero else bias,
@@ -68,21 +73,20 @@ def _convolution(layer: Layer, shape: torch.Size) -> Kernel:
 
 
 def _product(layer: Layer, shape: torch.Size) -> Kernel:
-    integers, scales, response = _quantised(layer.weight)
+    integers, scales, response = quantised(layer.weight)
     weight = onednn.qlinear_prepack(integers, shape)
     zeros = torch.zeros(len(scales), dtype=torch.long)
-    offset, middle = -128 * response, torch.tensor(128.5)
-    bias, relu = layer.bias, layer.relu
+    offset, bias, relu = -128 * response, layer.bias, layer.relu
 
     def kernel(x: Tensor, residual: Tensor | None = None) -> Tensor:
         # A scale per token: their gradients differ by orders of magnitude.
         reach = torch.maximum(x.amax(1, keepdim=True), x.amin(1, keepdim=True).neg_())
         steps = reach.div_(127).clamp_(min=_TINY)
-        levels = torch.addcmul(middle, x, steps.reciprocal()).to(torch.uint8)
+        levels = (x * steps.reciprocal()).add_(_ROUNDER + 128).view(torch.int32).to(torch.uint8)
         out = onednn.qlinear_pointwise.default(
-            levels, 1.0, 0, weight, scales, zeros, offset, 1.0, 0, torch.float32, "none", [], ""
-        )
-        out = out.mul_(steps) if bias is None else torch.addcmul(bias, out, steps, out=out)
-        return finish(out, residual, relu)
+            levels.contiguous(), 1.0, 0, weight, scales, zeros, offset,
+            1.0, 0, torch.float32, "none", [], "",
+        ).mul_(steps)  # fmt: skip
+        return finish(out if bias is None else out.add_(bias), residual, relu)
 
     return kernel

@@ -1,6 +1,5 @@
 """The two operations with constant weights that a traced graph is rewritten in terms of."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -26,13 +25,15 @@ class Affine:
             return self.shift
         return shift * self.scale + (0 if self.shift is None else self.shift)
 
-    def to(self, dtype: torch.dtype) -> Callable[[Tensor], Tensor]:
-        """The kernel."""
-        scale = self.scale.to(dtype)[:, None, None]
+    def to(self, dtype: torch.dtype) -> Self:
+        shift = None if self.shift is None else self.shift.to(dtype)
+        return replace(self, scale=self.scale.to(dtype), shift=shift)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        scale = self.scale.view(-1, 1, 1)
         if self.shift is None:
-            return lambda x: x * scale
-        shift = self.shift.to(dtype)[:, None, None]
-        return lambda x: torch.addcmul(shift, x, scale)
+            return x * scale
+        return torch.addcmul(self.shift.view(-1, 1, 1), x, scale)
 
 
 @dataclass(frozen=True, eq=False)

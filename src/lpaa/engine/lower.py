@@ -41,10 +41,10 @@ class Kernels:
         """Replace any other operation, if there is a better way to do it."""
 
 
-def lower(graph: Graph, kernels: Kernels) -> None:
-    apply_rules(graph.nodes, kernels.improve)
+def lower(graph: Graph, forward: Kernels, backward: Kernels) -> None:
+    apply_rules(graph.nodes, backward.improve)
     for node in graph.nodes:
-        operation = node.target
+        operation, kernels = node.target, backward if node.meta.get("backward") else forward
         if isinstance(operation, Layer):
             source = value_of(node.all_input_nodes[0])
             node.target = kernels.layer(operation, source.shape, source.dtype)

@@ -10,6 +10,7 @@ from lpaa.engine.cuda import CuDNN
 from lpaa.engine.int8 import Int8
 from lpaa.engine.lower import Kernels
 from lpaa.engine.onednn import OneDNN
+from lpaa.engine.surrogate import Unsupported
 from lpaa.engine.workers import worker_count
 
 EXACT = "fp32"
@@ -20,13 +21,16 @@ _USUAL_PIXELS = 224 * 224
 class Path:
     name: str
     dtype: torch.dtype
-    tolerance: float
-    """The most that its gradient may differ from the model's own, as a share of that."""
+    least_agreement: float
+    """With the model's own gradient. Below it, the engine takes the fallback."""
+    fallback: str = EXACT
+    integer_forward: bool = False
+    integer_backward: bool = False
 
-    def kernels(self, device: torch.device) -> Kernels:
-        if self.name == "int8":
+    def kernels(self, device: torch.device, *, backward: bool) -> Kernels:
+        if self.integer_backward if backward else self.integer_forward:
             if device.type != "cpu" or not _is_x86():
-                raise NotImplementedError("it needs an x86 CPU")
+                raise Unsupported("it needs an x86 CPU")
             return Int8()
         if device.type == "cuda" and torch.version.cuda and torch.backends.cudnn.enabled:
             return CuDNN()
@@ -35,26 +39,28 @@ class Path:
         return Kernels()
 
 
+# Rounding the forward pass flips ReLUs, which some models' gradients do not survive.
+# Rounding the backward pass, which is linear, only adds a little noise.
 PATHS = {
     path.name: path
     for path in (
-        Path("fused", torch.float32, tolerance=0.1),
-        Path("bf16", torch.bfloat16, tolerance=0.9),
-        Path("int8", torch.float32, tolerance=0.9),
+        Path("fused", torch.float32, 0.95),
+        Path("bf16", torch.bfloat16, 0.75, "fused"),
+        Path("int8-backward", torch.float32, 0.9, "fused", integer_backward=True),
+        Path(
+            "int8", torch.float32, 0.75, "int8-backward",
+            integer_forward=True, integer_backward=True,
+        ),
     )
-}
+}  # fmt: skip
 PRECISIONS = ("auto", EXACT, *PATHS)
 
 
-def paths_to_try(
+def first_path(
     precision: str, device: torch.device, shape: torch.Size, workload: int
-) -> list[Path]:
-    """Fastest first. The exact path follows the last."""
-    if precision == "auto":
-        precision = _best_precision(device, shape, workload)
-    if precision == EXACT:
-        return []
-    return [PATHS[name] for name in dict.fromkeys([precision, "fused"])]
+) -> Path | None:
+    """The path to try first, or None for the exact one."""
+    return PATHS.get(_best_precision(device, shape, workload) if precision == "auto" else precision)
 
 
 def _best_precision(device: torch.device, shape: torch.Size, workload: int) -> str:
@@ -111,8 +117,8 @@ def rows_per_program(path: Path, points: Tensor) -> int:
     """A program has a fixed number of rows. Few distinct numbers mean few programs to build."""
     count = len(points)
     if points.device.type == "cpu":
-        if path.name == "int8":
-            return 1
+        if path.integer_backward:
+            return 1  # a tensor has one scale, and images must not share it
         share = math.ceil(count / worker_count())
         return min(_usual_images_in(1, points.shape), 1 << (share - 1).bit_length())
     return 1 << (count - 1).bit_length() if count <= 16 else 16 * math.ceil(count / 16)

@@ -62,9 +62,10 @@ def _convolution(node: Node, x: Any, weight: Any, bias: Any, *settings: Any) -> 
 
 def _convolution_backward(node: Node, gradient: Any, x: Any, weight: Any, *settings: Any) -> Found:
     found = _convolution(node, gradient, weight, None, *settings[1:-1])
-    if found is None or not isinstance(x, Node):
+    if found is None or not isinstance(found[0], Layer) or not isinstance(x, Node):
         return None
-    return replace(found[0], backward_to=tuple(value_of(x).shape[2:])), gradient  # type: ignore[call-arg]
+    height, width = value_of(x).shape[2:]
+    return replace(found[0], backward_to=(height, width)), gradient
 
 
 def _addmm(node: Node, bias: Any, x: Any, weight: Any) -> Found:
@@ -141,7 +142,7 @@ def _fold_affine(node: Node) -> bool:
         is_mask = before is aten.threshold_backward.default and operation.shift is None
         if is_mask and (layer := sole_source(source)) and isinstance(layer.target, Layer):
             layer.target = layer.target.then(operation)
-            substitute(node, before, *source.args)
+            substitute(node, aten.threshold_backward.default, *source.args)
             return True
     elif isinstance(operation, Layer) and isinstance(before, Affine) and before.shift is None:
         substitute(node, operation.with_input_scaled(before.scale), *source.args)
@@ -158,10 +159,11 @@ def _fuse_residual(node: Node) -> bool:
     # Where both are layers, a strided gradient is the one less able to take the sum in.
     for position in sorted((0, 1), key=lambda at: getattr(terms[at].target, "stride", (1, 1))):
         layer = sole_source(node, position)
-        if layer and isinstance(layer.target, Layer) and len(layer.args) == 1:
-            if not layer.target.relu:
-                substitute(node, layer.target, layer.args[0], terms[1 - position])
-                return True
+        if layer is None or not isinstance(layer.target, Layer):
+            continue
+        if len(layer.args) == 1 and not layer.target.relu:
+            substitute(node, layer.target, layer.args[0], terms[1 - position])
+            return True
     return False
 
 

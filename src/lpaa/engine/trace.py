@@ -71,6 +71,7 @@ class _Recorder(TorchDispatchMode):
 
     def bind(self, tensor: Tensor, node: Node, memory: Memory) -> None:
         node.meta["value"] = Value(tensor.shape, tensor.stride(), tensor.dtype, memory)
+        node.meta["backward"] = torch._C._current_graph_task_id() != -1
         self._bindings.setdefault(tensor, _Binding(node)).node = node
 
     def nodes_for(self, arguments: Any) -> Any:

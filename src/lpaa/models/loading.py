@@ -10,7 +10,6 @@ from torch import nn
 from lpaa.errors import InputError, first_line
 from lpaa.models.classifier import Classifier
 
-
 Models = str | nn.Module | Sequence[str | nn.Module]
 
 
@@ -29,7 +28,7 @@ def load_model(name: str, device: str | torch.device = "cpu") -> Classifier:
                 f"Could not load the weights of {name}: {first_line(error)}. "
                 "The first use of a model needs a connection to huggingface.co."
             ) from error
-        config = network.pretrained_cfg
+        config = timm.data.resolve_model_data_config(network)
         if not network.num_classes:
             raise InputError(f"{name} has no classifier head. Choose weights that end in 'in1k'.")
         size = config["input_size"][1], config["input_size"][2]

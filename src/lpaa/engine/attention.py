@@ -1,0 +1,42 @@
+"""Attention as two matrix products, in place of PyTorch's fused kernel."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+
+class UnfusedAttention(TorchFunctionMode):
+    """On a CPU the fused kernel's backward pass is the slower one at an image's few tokens."""
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if func is F.scaled_dot_product_attention:
+            names = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal")
+            given = dict(zip(names, args, strict=False)) | kwargs
+            if not any(given.pop(name, 0) for name in ("dropout_p", "is_causal", "enable_gqa")):
+                return self.attend(**given)
+        return func(*args, **kwargs)
+
+    def attend(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        attn_mask: Tensor | None = None,
+        scale: float | None = None,
+    ) -> Tensor:
+        scores = (query * (query.shape[-1] ** -0.5 if scale is None else scale)) @ key.mT
+        if attn_mask is not None and attn_mask.dtype == torch.bool:
+            scores = scores.masked_fill(~attn_mask, -torch.inf)
+        elif attn_mask is not None:
+            scores = scores + attn_mask
+        return self.weights(scores) @ value
+
+    def weights(self, scores: Tensor) -> Tensor:
+        return scores.softmax(-1)
