@@ -1,0 +1,1 @@
+"""`lpaa demo`: a few photos, attacked, scored and drawn."""
