@@ -1,0 +1,40 @@
+import logging
+import sys
+
+import pytest
+import torch
+from helpers import write_data
+from hypothesis import settings
+
+from lpaa.cli.main import main
+
+settings.register_profile("quick", max_examples=15, deadline=None, derandomize=True, database=None)
+settings.load_profile("quick")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("cuda") and not torch.cuda.is_available():
+        pytest.skip("no NVIDIA GPU")
+    if item.get_closest_marker("mps") and not torch.backends.mps.is_available():
+        pytest.skip("no Apple GPU")
+
+
+@pytest.fixture
+def data(tmp_path):
+    return write_data(tmp_path / "data")
+
+
+@pytest.fixture
+def cli(monkeypatch, capsys):
+    """Run a command, and return its status, standard output and standard error."""
+    logger = logging.getLogger("lpaa")
+    monkeypatch.setattr(logger, "handlers", [])
+    monkeypatch.setattr(logger, "propagate", True)
+
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["lpaa", *map(str, arguments)])
+        with pytest.raises(SystemExit) as stop:
+            main()
+        return stop.value.code, *capsys.readouterr()
+
+    return run

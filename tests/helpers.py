@@ -1,0 +1,116 @@
+"""Small models and data, and the formulas of the papers written out plainly."""
+
+from contextlib import contextmanager
+
+import torch
+import torch.nn.functional as F
+from PIL import Image
+from torch import nn
+
+from lpaa.attacks.keys import Keys
+from lpaa.attacks.loop import Chunk, State
+from lpaa.attacks.step import Step
+from lpaa.engine.engine import Engine
+from lpaa.models.classifier import Classifier
+
+EPS, ALPHA, CLASSES = 16 / 255, 1.6 / 255, 5
+
+
+@contextmanager
+def seeded(seed):
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(seed)
+        yield
+
+
+def with_random_statistics(model):
+    """Fresh batch norm is the identity, which would hide a wrong fold."""
+    for module in model.modules():
+        if isinstance(module, nn.BatchNorm2d):
+            for tensor in (module.running_var, module.weight.data):
+                tensor.uniform_(0.5, 1.5)
+            for tensor in (module.running_mean, module.bias.data):
+                tensor.normal_(0, 0.1)
+    return model.eval()
+
+
+def small_net(seed=0, dtype=torch.float64):
+    with seeded(seed):
+        net = nn.Sequential(
+            nn.Conv2d(3, 6, 3, padding=1),
+            nn.BatchNorm2d(6),
+            nn.Tanh(),
+            nn.Conv2d(6, 6, 3, stride=2),
+            nn.ReLU(),
+            nn.AdaptiveAvgPool2d(2),
+            nn.Flatten(),
+            nn.Linear(24, CLASSES),
+        )
+        return with_random_statistics(net).to(dtype)
+
+
+def small_batch(count=3, shape=(3, 12, 12), seed=0, dtype=torch.float64):
+    """Some pixels are exactly 0 or 1, where clipping matters."""
+    with seeded(seed):
+        images = (torch.rand(count, *shape, dtype=dtype) * 1.2 - 0.1).clamp(0, 1)
+        return images, torch.randint(CLASSES, (count,))
+
+
+def small_classifier(seed=0):
+    net = small_net(seed, torch.float32)
+    return Classifier(net, name=f"small{seed}", size=(16, 16), mean=[0.5] * 3, std=[0.1] * 3).eval()
+
+
+def write_data(folder, count=6):
+    """Images that `small_classifier()` gets right, in the TransferAttack layout."""
+    (folder / "images").mkdir(parents=True)
+    pixels = (small_batch(count, (3, 16, 16), dtype=torch.float32)[0] * 255).byte()
+    labels = small_classifier()(pixels / 255).argmax(1).tolist()
+    lines = ["filename,label,targeted_label"]
+    for number, (image, label) in enumerate(zip(pixels, labels, strict=True)):
+        Image.fromarray(image.permute(1, 2, 0).numpy()).save(folder / "images" / f"p{number}.png")
+        lines.append(f"p{number}.png,{label},{(label + 1) % CLASSES}")
+    (folder / "labels.csv").write_text("\n".join(lines) + "\n")
+    return folder
+
+
+def files_in(folder, pattern="**/*"):
+    files = (file for file in folder.glob(pattern) if file.is_file())
+    return {str(file.relative_to(folder)): file.read_bytes() for file in files}
+
+
+def gradient(model, points, labels, view=lambda points: points):
+    points = points.detach().requires_grad_()
+    loss = F.cross_entropy(model(view(points)), labels, reduction="sum")
+    return torch.autograd.grad(loss, points)[0]
+
+
+def unit(gradients):
+    return gradients / gradients.abs().mean((1, 2, 3), keepdim=True)
+
+
+def project(images, delta, eps=EPS):
+    return (images + delta.clamp(-eps, eps)).clamp(0, 1) - images
+
+
+def momentum_steps(images, direction, steps=10, alpha=ALPHA, delta=0, momentum=0, decay=1):
+    """`direction(step, delta, momentum)` is a method's own formula. Return delta and momentum."""
+    delta, momentum = delta + torch.zeros_like(images), momentum + torch.zeros_like(images)
+    for step in range(steps):
+        momentum = decay * momentum + unit(direction(step, delta, momentum))
+        delta = project(images, delta + alpha * momentum.sign())
+    return delta, momentum
+
+
+def sample_keys(images, sampler, step, sample, phase="attack"):
+    """The keys of one sample of each image, in a call with the default seed and ids."""
+    keys = Keys.for_images(0, range(len(images)), images).at(phase, step).at(sampler)
+    return keys.each(torch.tensor([sample]).numpy())
+
+
+def first_step(attack, model, images, labels, delta=0):
+    """The step that a part would be handed, at this perturbation."""
+    engine = Engine(model, attack.objective, images.shape[1:], workload=0, batch_size=10_000)
+    keys = Keys.for_images(0, range(len(images)), images)
+    state = State(delta + torch.zeros_like(images), torch.zeros_like(images))
+    return Step(attack, Chunk(images, labels, keys, engine), state, state.delta, keys)

@@ -1,0 +1,103 @@
+import json
+import subprocess
+import sys
+
+import pytest
+from helpers import small_classifier
+from PIL import Image
+
+import lpaa
+
+SURROGATE, TARGET = "resnet50.tv_in1k", "resnet18.a1_in1k"
+
+
+@pytest.fixture
+def small_models(monkeypatch):
+    def load(name, device):
+        model = small_classifier(int(name != SURROGATE)).to(device)
+        model.name = name
+        return model
+
+    for module in ("runner", "scoring"):
+        monkeypatch.setattr(f"lpaa.bench.{module}.load_model", load)
+
+
+def test_attack_then_score(cli, data, tmp_path, small_models):
+    out = tmp_path / "run"
+
+    status, printed, _ = cli("attack", data, "--out", out, "--eps", "8/255", "--set", "n=2")
+    assert (status, printed) == (0, f"{out}\n")
+
+    scores = json.loads(cli("score", out, "--target", SURROGATE, TARGET, "--json")[1])
+    assert (scores["images"], scores["max_change"], scores["gradients_per_image"]) == (6, 8, 35)
+    white, black = scores["targets"]
+    assert (white["white_box"], black["white_box"], white["clean_accuracy"]) == (True, False, 1)
+    assert scores["mean_black_box_all"] == black["success_all"]
+
+    table = cli("score", out, "--target", SURROGATE, "--target", TARGET)[1]
+    for expected in (f"{SURROGATE} *", f"{white['fooled']}/6", "35 gradients per image", "95%"):
+        assert expected in table
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--eps", "16"], "write 16/255"),
+        (["--eps", "0.1/255"], "cannot change an 8-bit file"),
+        (["--surrogate", "resnet50.tv_in1"], "Did you mean resnet50.tv_in1k"),
+        (["--attack", "lpab"], "No attack is named"),
+        (["--set", "steps"], "NAME=VALUE"),
+        (["--labels", "nowhere.csv"], "no label file"),
+        (["--limit", "0"], "--limit must be"),
+        (["--device", "cuda:99"], "no device"),
+    ],
+)
+def test_a_mistake_gets_one_message_and_status_2(cli, data, tmp_path, arguments, message):
+    status, printed, error = cli("attack", data, "--out", tmp_path / "run", *arguments)
+
+    assert (status, printed, error.count("\n")) == (2, "", 1)
+    assert message in error
+    assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize(
+    ("row", "message"),
+    [("gone.png,0", "no image"), ("bad.png,0", "Cannot read"), ("p5.png,5", "out of range")],
+)
+def test_a_bad_last_row_is_found_before_any_work(cli, data, tmp_path, small_models, row, message):
+    (data / "images/bad.png").write_text("not a picture")
+    (data / "labels.csv").write_text(f"filename,label\np0.png,0\n{row}\n")
+
+    status, _, error = cli("attack", data, "--out", tmp_path / "run")
+
+    assert status == 2
+    assert message in error
+    assert not (tmp_path / "run").exists()
+
+
+def test_list_shows_costs(cli):
+    lines = cli("list", "attacks")[1].splitlines()
+
+    assert next(line for line in lines if line.startswith("lpaa ")).split()[-1] == "305"
+
+
+@pytest.mark.parametrize(
+    ("code", "unwanted"),
+    [("import lpaa.cli.main", "torch"), ("import lpaa; lpaa.LPAA()", "pandas typer lpaa.data")],
+)
+def test_imports_stay_light(code, unwanted):
+    script = f"{code}; import sys; print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", script], text=True).split()
+
+    assert "lpaa" in loaded
+    assert not set(unwanted.split()) & set(loaded)
+
+
+@pytest.mark.pretrained
+def test_the_demo_fools_models_that_it_never_attacked(cli, tmp_path):
+    assert cli("demo", "--out", tmp_path)[0] == 0
+
+    weak, strong = (lpaa.score(tmp_path / run, "convnext_tiny") for run in ("mifgsm", "lpaa"))
+    assert strong["clean_accuracy"][0] == 1
+    assert strong["success"][0] >= max(2 / 3, weak["success"][0])
+    assert Image.open(tmp_path / "demo.png").width > 1000

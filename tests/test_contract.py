@@ -1,0 +1,120 @@
+"""What every attack promises."""
+
+import copy
+import random
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from helpers import small_batch, small_net
+from hypothesis import given
+from hypothesis import strategies as st
+from torch.testing import assert_close
+
+import lpaa
+from lpaa.attacks.registry import REGISTRY
+from lpaa.attacks.settings import settings_of
+from lpaa.data.images import to_levels
+
+MODEL = small_net()
+NAMES = [*REGISTRY, "dim+lpa+pi"]
+
+
+def quick(name, **settings):
+    fewer = {"steps": 3, "n": 3, "gmi_steps": 2, "lpapi_steps": 2, "lpapi_n": 2}
+    known = settings_of(lpaa.get_attack(name))
+    return lpaa.get_attack(name, **{k: v for k, v in fewer.items() if k in known} | settings)
+
+
+@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("targeted", [False, True])
+def test_budget_direction_and_cost_on_oblong_images(name, targeted):
+    images, labels = small_batch(4, (3, 14, 22))
+    attack = quick(name, targeted=targeted)
+
+    result = attack.run(MODEL, images, labels)
+
+    assert result.gradients_per_image == attack.cost
+    assert (result.images - images).abs().max() <= attack.eps + 1e-12
+    assert 0 <= result.images.min() <= result.images.max() <= 1
+    before, after = (F.cross_entropy(MODEL(each), labels) for each in (images, result.images))
+    assert after < before if targeted else after > before
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_an_image_does_not_depend_on_batch_size_order_or_neighbours(name):
+    images, labels = small_batch(4)
+    attack = quick(name)
+
+    together = attack(MODEL, images, labels, ids=list("abcd"))
+    apart = attack(MODEL, images[[3, 1]], labels[[3, 1]], ids=["d", "b"], batch_size=1)
+
+    assert_close(apart, together[[3, 1]], atol=1e-12, rtol=0)
+
+
+@given(st.permutations(range(5)), st.integers(1, 5), st.integers(1, 12), st.integers(0, 99))
+def test_any_subset_in_any_order_gives_the_same_images(order, count, batch_size, seed):
+    images, labels = small_batch(5, seed=seed)
+    attack, chosen = quick("dim+lpa+pi", seed=seed), order[:count]
+
+    subset = attack(MODEL, images[chosen], labels[chosen], ids=chosen, batch_size=batch_size)
+
+    assert_close(subset, attack(MODEL, images, labels)[chosen], atol=1e-12, rtol=0)
+
+
+@given(st.floats(1, 64), st.floats(0.001, 0.5), st.booleans(), st.integers(0, 99))
+def test_the_budget_holds_in_float32_and_in_eight_bits(levels, alpha, keep_init, seed):
+    images, labels = small_batch(2, seed=seed, dtype=torch.float32)
+    clean = (images * 255).byte()
+    attack = quick("lpaa", eps=levels / 255, alpha=alpha, keep_init=keep_init, seed=seed)
+
+    found = attack(small_net(dtype=torch.float32), clean / 255, labels)
+
+    assert (found - clean / 255).abs().max() <= attack.eps + 1e-7
+    assert 0 <= found.min() <= found.max() <= 1
+    assert (to_levels(found, clean, attack.eps).int() - clean).abs().max() <= levels + 1e-4
+
+
+def test_the_seed_changes_the_result():
+    first, second = (quick("lpaa", seed=seed)(MODEL, *small_batch()) for seed in (0, 1))
+
+    assert not torch.equal(first, second)
+
+
+@pytest.mark.parametrize("precision", ["fp32", "fused", "bf16", "int8"])
+def test_the_callers_model_tensors_and_generators_are_untouched(precision):
+    model = small_net(dtype=torch.float32).train()
+    model[0].weight.grad = torch.ones_like(model[0].weight)
+    images, labels = small_batch(dtype=torch.float32)
+    images.requires_grad_()
+
+    def snapshot():
+        return copy.deepcopy([
+            model.state_dict(), images.detach(), labels, model[0].weight.grad,
+            [(p.requires_grad, p.grad is None, p.stride()) for p in model.parameters()],
+            [module.training for module in model.modules()],
+            torch.get_rng_state(), np.random.get_state()[1:3], random.getstate()[1],
+            torch.get_num_threads(), torch.is_grad_enabled(), images.grad is None,
+        ])  # fmt: skip
+
+    before = snapshot()
+    found = quick("dim+lpa+pi")(model, images, labels, precision=precision)
+
+    assert_close(snapshot(), before, atol=0, rtol=0)
+    assert not found.requires_grad
+
+
+@pytest.mark.parametrize("precision", ["fp32", "fused"])
+@pytest.mark.parametrize(
+    "mode", [torch.no_grad, torch.inference_mode, lambda: torch.autocast("cpu")]
+)
+def test_the_callers_autograd_mode_changes_nothing(mode, precision):
+    def run():
+        batch = small_batch(dtype=torch.float32)
+        return quick("dim")(small_net(dtype=torch.float32), *batch, precision=precision)
+
+    with mode():
+        inside = run()
+
+    assert torch.equal(inside, run())

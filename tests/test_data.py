@@ -1,0 +1,88 @@
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+import lpaa
+from lpaa.data.images import read_image, to_levels
+
+
+def load(folder, text, name="labels.csv", **options):
+    (folder / name).write_bytes(text.encode())
+    return lpaa.load_data(folder, **options)
+
+
+def test_transferattack_labels_count_from_0_and_nips_labels_from_1(tmp_path):
+    plain = load(tmp_path, "filename,label,targeted_label\nsub/a.1.jpg,7,9\n")
+    (tmp_path / "labels.csv").unlink()
+    nips = load(tmp_path, "ImageId,URL,TrueLabel,TargetClass\n007e12,x,8,10\n", "images.csv")
+
+    assert (plain.ids, nips.ids) == (["sub/a.1"], ["007e12"])
+    assert plain.labels.tolist() == nips.labels.tolist() == [7]
+    assert plain.targets.tolist() == nips.targets.tolist() == [9]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "\ufefffilename,label\r\na.png,3\r\n",
+        "Filename;Label\na.png;3,0\n;\n",
+        "filename\tlabel\n\na.png\t3",
+        'sep=,\n"label", "filename"\n 3.0 , "a.png"\n',
+        ",filename,label\r0,./a.png,3\r",
+    ],
+)
+def test_label_files_as_spreadsheets_save_them(tmp_path, text):
+    data = load(tmp_path, text)
+
+    assert (data.ids, data.labels.tolist()) == (["a"], [3])
+
+
+@pytest.mark.parametrize(
+    ("rows", "message"),
+    [
+        ("a.png,1\nA.jpg,2", "line 3: 'A' is on line 2 too"),
+        ("../a.png,1", "not the name of a file below"),
+        ("/a.png,1", "not the name of a file below"),
+        ("a.png,cat", "line 2: a class must be a whole number"),
+        ("a.png,1.5", "whole number"),
+        ("a.png,", "whole number"),
+        ("", "lists no images"),
+    ],
+)
+def test_bad_rows_are_named(tmp_path, rows, message):
+    with pytest.raises(lpaa.InputError, match=message):
+        load(tmp_path, f"filename,label\n{rows}\n")
+
+
+def test_a_larger_sample_includes_a_smaller_one(data):
+    images = lpaa.load_data(data / "images")
+
+    assert set(images.sample(2, seed=1).ids) < set(images.sample(4, seed=1).ids)
+
+
+def test_crop_keeps_the_centre_and_stretch_keeps_the_edges(tmp_path):
+    pixels = np.zeros((10, 30), np.uint8)
+    pixels[:, 10:20] = 200
+    Image.fromarray(pixels).save(tmp_path / "a.png")
+
+    assert (read_image(tmp_path / "a.png", (10, 10)) == 200).all()
+    assert read_image(tmp_path / "a.png", (10, 10), "stretch")[0, 0, [0, 9]].tolist() == [0, 0]
+
+
+def test_sixteen_bits_are_scaled_and_exif_is_turned_upright(tmp_path):
+    Image.fromarray(np.array([[0, 257 * 100, 65535]], np.uint16)).save(tmp_path / "deep.png")
+    exif = Image.Exif()
+    exif[0x0112] = 6  # turn a quarter clockwise
+    Image.fromarray(np.array([[1, 2, 3]], np.uint8)).save(tmp_path / "side.png", exif=exif)
+
+    assert read_image(tmp_path / "deep.png")[0].tolist() == [[0, 100, 255]]
+    assert read_image(tmp_path / "side.png")[0].tolist() == [[1], [2], [3]]
+
+
+def test_saving_rounds_and_then_holds_the_budget():
+    adversarial = torch.tensor([100.6, 99.6, 102.6, 97.4]) / 255
+
+    saved = to_levels(adversarial, torch.full((4,), 100, dtype=torch.uint8), 2.6 / 255)
+
+    assert saved.tolist() == [101, 100, 102, 98]

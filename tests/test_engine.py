@@ -1,0 +1,166 @@
+"""Choosing, checking, keeping and leaving a path."""
+
+import gc
+import threading
+import weakref
+
+import pytest
+import torch
+from helpers import gradient, small_batch, small_net
+from hypothesis import given
+from hypothesis import strategies as st
+from torch import nn
+from torch.testing import assert_close
+
+import lpaa
+from lpaa.engine import fast
+from lpaa.engine.engine import Engine
+
+X, Y = small_batch(4, dtype=torch.float32)
+
+
+def net():
+    return small_net(dtype=torch.float32)
+
+
+def engine_for(model, **options):
+    options = {"workload": 0, "precision": "fused"} | options
+    return Engine(model, lpaa.CrossEntropy(), X.shape[1:], **options)
+
+
+@pytest.fixture
+def traces(monkeypatch):
+    calls, trace = [], fast.trace
+    monkeypatch.setattr(fast, "trace", lambda *args: calls.append(1) or trace(*args))
+    return calls
+
+
+class Apply(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, images):
+        return self.function(images)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: x * 2 if x.mean() > 0.4 else x,
+        lambda x: x * x[x > 0.5].numel() ** 0,
+        lambda x: x * torch.from_numpy(x.detach().contiguous().numpy() ** 4).sin(),
+    ],
+    ids=["branch", "boolean index", "numpy"],
+)
+def test_a_model_that_cannot_be_traced_runs_as_it_is(function, caplog):
+    model = nn.Sequential(Apply(function), net())
+    engine = engine_for(model)
+
+    assert_close(engine.evaluate(X, Y).gradient, gradient(model, X, Y))
+    assert engine.precision == "fp32"
+    assert "Not using fused" in caplog.text
+
+
+def test_a_model_that_cannot_be_copied_is_borrowed_and_given_back():
+    model = net().train()
+    model.lock = threading.Lock()
+
+    found = engine_for(model).evaluate(X, Y).gradient
+
+    assert model.training
+    assert_close(found, gradient(net(), X, Y))
+
+
+@pytest.mark.parametrize("fault", [torch.neg, lambda g: 3 * g, lambda g: g * torch.nan])
+def test_a_wrong_fast_path_is_caught(monkeypatch, fault):
+    call = fast.Program.__call__
+    monkeypatch.setattr(fast.Program, "__call__", lambda *a: [call(*a)[0], fault(call(*a)[1])])
+    engine = engine_for(net(), precision="int8")
+
+    assert_close(engine.evaluate(X, Y).gradient, gradient(net(), X, Y))
+    assert engine.precision == "fp32"
+
+
+def test_a_small_call_builds_nothing_and_a_repeated_one_builds_once(traces):
+    model = net()
+
+    assert lpaa.MIFGSM().run(model, X[:1], Y[:1]).precision == "fp32"
+    assert not traces
+    lpaa.MIFGSM()(model, X, Y, precision="fused")
+    lpaa.DIM()(model, X, Y, precision="fused")
+    assert len(traces) == 1
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda model: model[0].weight.data.neg_(),
+        lambda model: model[1].running_var.mul_(9),
+        lambda model: model.load_state_dict(small_net(1).state_dict()),
+        lambda model: setattr(model, "4", nn.GELU()),
+        lambda model: setattr(model[0], "padding", (0, 0)),
+        lambda model: model[2].register_full_backward_hook(lambda _, g, __: (-g[0],)),
+    ],
+    ids=["data", "buffer", "checkpoint", "module", "attribute", "hook"],
+)
+def test_a_changed_model_never_gets_a_stale_copy(change):
+    model = net()
+    before = engine_for(model).evaluate(X, Y).gradient
+
+    change(model)
+
+    after = engine_for(model).evaluate(X, Y).gradient
+    assert_close(after, gradient(model, X, Y))
+    assert not torch.allclose(after, before)
+
+
+def test_the_cache_does_not_keep_a_model_alive():
+    model = net()
+    lpaa.MIFGSM()(model, X, Y, precision="fused")
+    reference = weakref.ref(model)
+
+    del model
+    gc.collect()
+
+    assert reference() is None
+
+
+@pytest.mark.parametrize("precision", ["fp32", "fused"])
+def test_running_out_of_memory_shrinks_the_batch_and_goes_on(precision):
+    def small_device(images):
+        if len(images) > 1:
+            raise torch.OutOfMemoryError
+        return images
+
+    engine = engine_for(nn.Sequential(Apply(small_device), net()), precision=precision)
+
+    assert_close(engine.evaluate(X, Y).gradient, gradient(net(), X, Y))
+    assert (engine.gradients, engine.precision) == (4, precision)
+
+
+@pytest.mark.cuda
+def test_a_full_gpu_shrinks_the_batch_and_goes_on():
+    wide = nn.Sequential(nn.Conv2d(3, 512, 3), nn.Tanh(), nn.AdaptiveAvgPool2d(1), nn.Flatten())
+    images, labels = small_batch(4, (3, 224, 224), dtype=torch.float32)
+    gc.collect()
+    torch.cuda.empty_cache()
+    allowed = torch.cuda.memory_reserved() + 3 * 2**30
+    torch.cuda.set_per_process_memory_fraction(allowed / torch.cuda.mem_get_info()[1])
+    try:
+        result = lpaa.LPAA().run(wide.cuda(), images, labels)  # 80 rows need over 8 GB
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
+
+    assert result.gradients_per_image == 305
+    assert result.precision != "fp32"
+
+
+@given(st.integers(1, 30), st.integers(1, 30), st.integers(1, 50))
+def test_blocks_cover_each_row_once_within_the_batch_size(images, rows, batch_size):
+    visits = torch.zeros(images, rows)
+    for index, numbers in engine_for(net(), batch_size=batch_size).blocks(images, rows):
+        assert visits[index, numbers].numel() <= batch_size
+        visits[index, numbers] += 1
+
+    assert (visits == 1).all()

@@ -1,0 +1,181 @@
+"""Every fast path against autograd on the model itself."""
+
+import pytest
+import timm
+import torch
+from helpers import gradient, seeded, small_batch, small_net, with_random_statistics
+from hypothesis import given
+from hypothesis import strategies as st
+from torch import nn
+
+import lpaa
+from lpaa.engine import paths
+from lpaa.engine.engine import Engine
+from lpaa.engine.int8 import Int8, quantised
+from lpaa.engine.layers import Layer
+from lpaa.engine.lower import Kernels
+
+DEVICES = [
+    "cpu",
+    pytest.param("cuda", marks=pytest.mark.cuda),
+    pytest.param("mps", marks=pytest.mark.mps),
+]
+needs_x86 = pytest.mark.skipif(not paths._is_x86(), reason="integer kernels need an x86 CPU")
+ARCHITECTURES = {
+    "resnet10t": {},
+    "resnext50_32x4d": {"layers": (1, 1, 1, 1)},
+    "densenet121": {"block_config": (2, 2, 2, 2)},
+    "mobilenetv3_small_050": {},
+    "convnext_atto": {"ls_init_value": 0.5},
+    "vit_tiny_patch16_224": {"img_size": 64, "depth": 2},
+    "swin_tiny_patch4_window7_224": {"img_size": 64, "depths": (2, 2), "num_heads": (3, 6)},
+}
+
+
+def architecture(name):
+    with seeded(0):
+        return with_random_statistics(timm.create_model(name, num_classes=5, **ARCHITECTURES[name]))
+
+
+def errors(model, precision, shape=(3, 64, 64), objective=None, device="cpu"):
+    """Each image's relative error on this path, which must be the one that ran."""
+    images, labels = small_batch(3, shape, dtype=torch.float32)
+    objective = objective or lpaa.CrossEntropy()
+    exact = Engine(model, objective, images.shape[1:], workload=0).evaluate(images, labels)
+    engine = Engine(model.to(device), objective, images.shape[1:], workload=0, precision=precision)
+    with torch.no_grad():
+        found = engine.evaluate(images.to(device), labels.to(device))
+    assert engine.precision == precision
+    torch.testing.assert_close(found.loss.cpu(), exact.loss, atol=0.1, rtol=0.05)
+    difference = found.gradient.cpu() - exact.gradient
+    return difference.flatten(1).norm(dim=1) / exact.gradient.flatten(1).norm(dim=1)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("name", ARCHITECTURES)
+def test_fused_differs_by_rounding_alone(name, device):
+    found = errors(architecture(name), "fused", device=device)
+
+    # A ReLU at its threshold may flip, and a GPU's float32 convolutions round to 10 bits.
+    assert found.min() < (1e-5 if device == "cpu" else 0.1)
+    assert found.max() < (0.02 if device == "cpu" else 0.2)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("name", ["resnet10t", "vit_tiny_patch16_224"])
+def test_bf16_is_close(name, device):
+    assert errors(architecture(name), "bf16", device=device).max() < 0.4
+
+
+@needs_x86
+@pytest.mark.parametrize("name", ["resnet10t", "convnext_atto", "vit_tiny_patch16_224"])
+def test_integers_are_close(name):
+    assert 1e-3 < errors(architecture(name), "int8-backward").max() < 0.1
+    assert 1e-3 < errors(architecture(name), "int8").max() < 0.5
+
+
+@pytest.mark.parametrize(
+    ("precision", "device", "limit"),
+    [
+        ("fused", "cpu", 1e-4),
+        pytest.param("int8", "cpu", 0.25, marks=needs_x86),
+        pytest.param("bf16", "cuda", 0.15, marks=pytest.mark.cuda),
+    ],
+)
+def test_fast_paths_take_a_changed_derivative(precision, device, limit):
+    model, smooth = architecture("resnet10t"), lpaa.CrossEntropy(derivative=lpaa.SmoothReLU())
+    images, labels = small_batch(2, (3, 64, 64), dtype=torch.float32)
+    changed = Engine(model, smooth, images.shape[1:], workload=0).evaluate(images, labels).gradient
+
+    assert (changed - gradient(model, images, labels)).norm() > 0.5 * changed.norm()
+    assert errors(model, precision, objective=smooth, device=device).max() < limit
+
+
+pairs = st.tuples(st.integers(1, 3), st.integers(1, 3))
+
+
+@given(pairs, pairs, st.integers(0, 3), st.integers(1, 2), st.integers(1, 2), st.integers(9, 12))
+def test_any_convolution_has_its_own_gradient(kernel, stride, padding, dilation, groups, side):
+    with seeded(0):
+        model = nn.Sequential(
+            nn.Conv2d(3, 4, kernel, stride, padding, dilation),
+            nn.Conv2d(4, 6, kernel, stride[::-1], padding + 2, dilation, groups),
+            nn.BatchNorm2d(6),
+            nn.Tanh(),
+            nn.AdaptiveAvgPool2d(2),
+            nn.Flatten(),
+        )
+        with_random_statistics(model)
+
+    assert errors(model, "fused", (3, side, 11)).max() < 1e-4
+
+
+class WritesThroughViews(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.second = nn.Conv2d(3, 4, 1), nn.Conv2d(4, 4, 1)
+
+    def forward(self, images):
+        images -= 0.5
+        hidden = self.first(images)
+        other = self.second(hidden.clone())
+        hidden[:, :2] *= 3
+        hidden += other
+        return hidden.tanh().mean((2, 3)).repeat(1, 2)
+
+
+def test_writes_in_place_and_through_views_survive_the_rewrite():
+    with seeded(0):
+        assert errors(WritesThroughViews(), "fused", (3, 8, 8)).max() < 1e-5
+
+
+def test_portable_kernels_match_too(monkeypatch):
+    monkeypatch.setattr(paths.Path, "kernels", lambda *_, **__: Kernels())
+
+    assert errors(architecture("resnet10t"), "fused").min() < 1e-5
+
+
+def test_rounding_errors_cancel_within_a_kernel():
+    integers, scales, response = quantised(torch.tensor([[[[0.4, 0.4, 0.4]], [[0, 0, -63.0]]]]))
+
+    # Running sums 0.4, 0.8, 1.2 round to 0, 1, 1.
+    assert integers.flatten().tolist() == [0, 1, 0, 0, 0, -63]
+    assert (scales.item(), response.item()) == (1, -62)
+
+
+@needs_x86
+@pytest.mark.parametrize("value", [1e-12, 1.0, -1e6])
+def test_the_largest_products_do_not_saturate(value):
+    layer = Layer(torch.ones(32, 64, 3, 3), padding=(1, 1))
+    x = torch.full((1, 64, 5, 5), value).contiguous(memory_format=torch.channels_last)
+
+    found = Int8().forward(layer, x.shape, x.dtype)(x)
+
+    torch.testing.assert_close(found, layer(x), rtol=1e-3, atol=0)
+
+
+@needs_x86
+def test_integer_results_do_not_depend_on_the_batch():
+    model, (images, labels) = (
+        architecture("resnet10t"),
+        small_batch(3, (3, 64, 64), 0, torch.float32),
+    )
+    attack = lpaa.MIFGSM(steps=2)
+
+    together = attack(model, images, labels, precision="int8")
+
+    assert torch.equal(attack(model, images[2:], labels[2:], precision="int8"), together[2:])
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_lpaa_repeats_exactly_and_returns_to_the_images_device(device):
+    images, labels = small_batch(4, dtype=torch.float32)
+    attack = lpaa.DIM().with_lpa().with_pi()
+
+    first, second = (
+        attack.run(small_net(dtype=torch.float32).to(device), images, labels) for _ in range(2)
+    )
+
+    assert first.precision != "fp32"
+    assert torch.equal(first.images, second.images)
+    assert first.images.device == images.device

@@ -1,0 +1,120 @@
+"""Run folders: what is saved, going on after a stop, and never mixing runs."""
+
+import json
+import shutil
+
+import pytest
+from helpers import files_in, small_classifier, write_data
+
+import lpaa
+from lpaa.data.images import read_image
+from lpaa.data.run_folder import RunFolder
+
+ATTACK = lpaa.LPAA(n=2, steps=3)
+
+
+def run(data, out, attack=ATTACK, model=None, **options):
+    return lpaa.run_attack(attack, model or small_classifier(), data, out, **options)
+
+
+def test_the_files_are_the_python_result_rounded(data, tmp_path):
+    out = run(data, tmp_path / "run", precision="fp32")
+
+    images = lpaa.load_data(data)
+    clean = images.images(16)
+    expected = ATTACK(small_classifier(), clean, images.labels, ids=images.ids, precision="fp32")
+    saved = lpaa.load_data(out)
+    assert ((saved.images(16) - expected).abs() <= 0.5001 / 255).all()
+    assert ((saved.images(16) - clean) * 255).round().abs().max() == 16
+    assert read_image(out / "clean/p0.png").equal(read_image(data / "images/p0.png"))
+    assert (out / "labels.csv").read_text() == (data / "labels.csv").read_text()
+    manifest = json.loads((out / "manifest.json").read_text())
+    # 5 + 5 * 2 + 3 * 2
+    assert (manifest["gradients_per_image"], manifest["images"]) == (21, 6)
+    assert (manifest["format_version"], manifest["precision"]) == (1, "fp32")
+
+
+def test_an_interrupted_run_goes_on_and_saves_the_same_bytes(tmp_path, monkeypatch):
+    data, perturb, calls = write_data(tmp_path / "data", 10), lpaa.Attack.perturb, []
+    monkeypatch.setattr("lpaa.engine.paths.chunk_size", lambda *_: 4)
+    unbroken = run(data, tmp_path / "unbroken")
+
+    def stop_at_the_second_chunk(self, engine, images, labels, ids):
+        calls.append(ids[0])
+        if len(calls) == 2:
+            raise KeyboardInterrupt
+        return perturb(self, engine, images, labels, ids)
+
+    monkeypatch.setattr(lpaa.Attack, "perturb", stop_at_the_second_chunk)
+    with pytest.raises(KeyboardInterrupt):
+        run(data, tmp_path / "run")
+    assert lpaa.score(tmp_path / "run", small_classifier()).attrs["images"] == 4
+    resumed = run(data, tmp_path / "run")
+
+    assert calls == ["p0", "p4", "p4", "p8"]
+    assert files_in(resumed, "*/*.png") == files_in(unbroken, "*/*.png")
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"attack": lpaa.LPAA(n=2, steps=3, seed=1)}, "seed was 0, and is now 1"),
+        ({"attack": lpaa.LPAA(n=3, steps=3)}, "sampler.n was 2, and is now 3"),
+        ({"model": small_classifier(1)}, "surrogates"),
+        ({"size": 20}, "size"),
+        ({"precision": "fused"}, "precision was fp32"),
+    ],
+)
+def test_other_settings_are_refused_and_nothing_is_lost(data, tmp_path, changes, message):
+    out = run(data, tmp_path / "run", precision="fp32")
+    before = files_in(out)
+
+    with pytest.raises(lpaa.InputError, match=message):
+        run(data, out, **changes)
+
+    assert files_in(out) == before
+
+
+def test_more_images_extend_a_run_but_changed_or_fewer_do_not(data, tmp_path):
+    images, out = lpaa.load_data(data), tmp_path / "run"
+    run(images[:2], out)
+    assert len(lpaa.load_data(run(images[:5], out))) == 5
+
+    with pytest.raises(lpaa.InputError, match="leaves out"):
+        run(images[:3], out)
+    shutil.copy(data / "images/p1.png", data / "images/p0.png")
+    with pytest.raises(lpaa.InputError, match="has changed"):
+        run(images, out)
+
+
+def test_a_folder_of_other_files_is_never_written_to(data):
+    before = files_in(data)
+
+    with pytest.raises(lpaa.InputError, match="not an lpaa run"):
+        run(data, data)
+
+    assert files_in(data) == before
+
+
+def test_two_attacks_cannot_share_a_folder(data, tmp_path):
+    with RunFolder(tmp_path / "run").locked(), pytest.raises(lpaa.InputError, match="Another"):
+        run(data, tmp_path / "run")
+
+
+def test_labels_that_are_off_by_one_are_noticed(data, tmp_path):
+    images = lpaa.load_data(data)
+    rows = [f"{item.path.name},{item.label + 1}" for item in images if item.label < 4]
+    (data / "labels.csv").write_text("\n".join(["filename,label", *rows]))
+
+    with pytest.raises(lpaa.InputError, match="seems to count classes from 1"):
+        run(data, tmp_path / "run")
+
+
+def test_a_name_that_looks_like_a_formula_stays_text(data, tmp_path):
+    (data / "images/p0.png").rename(data / "images/=1+1.png")
+    (data / "labels.csv").write_text((data / "labels.csv").read_text().replace("p0", "=1+1"))
+
+    out = run(data, tmp_path / "run")
+
+    assert (out / "labels.csv").read_text().splitlines()[1].startswith("./=1+1.png")
+    assert lpaa.load_data(out).ids[0] == "=1+1"
