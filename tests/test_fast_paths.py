@@ -9,9 +9,10 @@ from hypothesis import strategies as st
 from torch import nn
 
 import lpaa
-from lpaa.engine import paths
+from lpaa.engine import int8, paths
+from lpaa.engine.concatenation import GrowingConcatenation
 from lpaa.engine.engine import Engine
-from lpaa.engine.int8 import Int8, quantised
+from lpaa.engine.int8 import Int8, extremes, quantised
 from lpaa.engine.layers import Layer
 from lpaa.engine.lower import Kernels
 
@@ -72,6 +73,37 @@ def test_bf16_is_close(name, device):
 def test_integers_are_close(name):
     assert 1e-3 < errors(architecture(name), "int8-backward").max() < 0.1
     assert 1e-3 < errors(architecture(name), "int8").max() < 0.5
+
+
+@pytest.mark.skipif(not paths._cpu_has_bf16(), reason="needs a CPU with bfloat16")
+@pytest.mark.parametrize("name", ["resnet10t", "vit_tiny_patch16_224"])
+def test_bf16_with_an_integer_backward_pass_is_close(name, monkeypatch):
+    in_bf16, gains = errors(architecture(name), "bf16"), int8._gains
+    monkeypatch.setattr(int8, "_gains", lambda layer, shape, _: gains(layer, shape, torch.float32))
+
+    assert 0 < (errors(architecture(name), "bf16-int8") - in_bf16).abs().max() < 0.05
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@given(st.lists(st.floats(-(2.0**100), 2.0**100, width=32), min_size=1, max_size=9))
+def test_extremes_from_bits_are_the_least_and_greatest(dtype, values):
+    x = torch.tensor(values).to(dtype)
+
+    assert extremes(x) == (min(*x.tolist(), 0), max(*x.tolist(), 0))
+
+
+@pytest.mark.parametrize("written", [None, 0, 1])
+def test_a_growing_concatenation_is_reused_unless_something_wrote_to_it(written):
+    a, b, c = (torch.full((1, 1), v, requires_grad=True) + 0 for v in (1.0, 2.0, 3.0))
+
+    with GrowingConcatenation():
+        first = torch.cat([a, b], 1)
+        if written is not None:
+            (a, first)[written].neg_()
+        second = torch.cat([a, b, c], dim=1)
+
+    assert second.tolist() == [[-1 if written == 0 else 1, 2, 3]]
+    assert len(second.grad_fn.next_functions) == (2 if written is None else 3)
 
 
 @pytest.mark.parametrize(

@@ -114,7 +114,7 @@ class Attack:
             images: (N, C, H, W), in [0, 1].
             labels: The true classes or, for a targeted attack, the wanted ones.
             ids: One name per image, which keys its random draws. Default: its position.
-            precision: `auto`, or a path: `fp32` (exact), `fused`, `bf16`, `int8`, `int8-backward`.
+            precision: `auto`, `fp32` (exact), or another path of `docs/engine.md`.
             batch_size: The most probes to evaluate at once. Default: chosen for the device.
         """
         run = self.run(model, images, labels, ids=ids, precision=precision, batch_size=batch_size)

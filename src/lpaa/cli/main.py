@@ -98,7 +98,7 @@ def attack(
         int | None, Option(metavar="N", help="The most probes to evaluate at once.")
     ] = None,
     precision: Annotated[
-        str, Option(metavar="PATH", help="auto, fp32 (exact), fused, bf16, int8 or int8-backward.")
+        str, Option(metavar="PATH", help="auto, fp32 (exact), or a fast path such as bf16.")
     ] = "auto",
     device: Device = "auto",
 ) -> None:

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from lpaa.engine.attention import UnfusedAttention
 from lpaa.engine.cache import Cache
 from lpaa.engine.callers_model import private_copy
+from lpaa.engine.concatenation import GrowingConcatenation
 from lpaa.engine.cuda import Replay
 from lpaa.engine.lower import lower
 from lpaa.engine.paths import Path, rows_per_program
@@ -97,7 +98,8 @@ class Fast:
 
         def gradient(points: Tensor, labels: Tensor) -> Evaluation:
             points = points.to(dtype, memory_format=torch.channels_last)
-            with UnfusedAttention() if device.type == "cpu" else nullcontext():
+            attention = UnfusedAttention() if device.type == "cpu" else nullcontext()
+            with attention, GrowingConcatenation():
                 return differentiate(self._objective, copies, points, labels)
 
         kernels = [self._path.kernels(device, backward=each) for each in (False, True)]

@@ -4,6 +4,7 @@ AVX2 adds pairs of products in 16 bits, and 2 × 255 × 64 is the most that fits
 the tensor at hand, which is one image's, so nothing is calibrated and no image affects another.
 """
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -21,11 +22,33 @@ _ROUNDER = 1.5 * 2**23
 
 class Int8(OneDNN):
     def forward(self, layer: Layer, shape: torch.Size, dtype: torch.dtype) -> Kernel:
-        outputs, inputs = layer.weight.shape[:2]
-        # Thin layers gain little, and include the two that read the image and write the logits.
-        if inputs < 32 or outputs // layer.groups < 8 or shape.numel() == shape[1]:
+        if not _gains(layer, shape, dtype):
             return super().forward(layer, shape, dtype)
-        return (_convolution if layer.is_convolution else _product)(layer.to(dtype), shape)
+        return (_convolution if layer.is_convolution else _product)(layer.to(torch.float32), shape)
+
+
+def _gains(layer: Layer, shape: torch.Size, dtype: torch.dtype) -> bool:
+    """Whether faster products repay the rounding of this layer's input."""
+    outputs, inputs = layer.weight.shape[:2]
+    # Thin layers include the two that read the image and write the logits.
+    if inputs < 32 or outputs // layer.groups < 8 or shape.numel() == shape[1]:
+        return False
+    if dtype == torch.float32:
+        return True
+    # bfloat16 is half way there already.
+    products_per_input = layer.weight.numel() // shape[1]
+    is_large = products_per_input * shape.numel() >= 4e7
+    return is_large and products_per_input >= 256 and inputs * layer.groups >= 64
+
+
+def extremes(x: Tensor) -> tuple[float, float]:
+    """min(x, 0) and max(x, 0), found among the floats' bits in a third of `aminmax`'s time."""
+    size = x.element_size()
+    bits = x.view(torch.int16 if size == 2 else torch.int32).numpy()
+    # Unsigned, the most negative float is the largest. bfloat16 is the top half of a float32.
+    found = [int(bits.view(f"u{size}").max()), max(int(bits.max()), 0)]
+    lowest, highest = (np.array(found, np.uint32) << (32 - 8 * size)).view(np.float32).tolist()
+    return min(lowest, 0.0), highest
 
 
 def quantised(weight: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -52,19 +75,22 @@ def _convolution(layer: Layer, shape: torch.Size) -> Kernel:
     relu = layer.relu
 
     def kernel(x: Tensor, residual: Tensor | None = None) -> Tensor:
-        lowest, highest = x.permute(0, 2, 3, 1).aminmax()
-        low, high = min(lowest.item(), 0.0), max(highest.item(), 0.0)
+        low, high = extremes(x)
         step = max((high - low) / 254, _TINY)
         zero = -(low // step)
         levels = torch.empty(padded, dtype=torch.uint8, memory_format=torch.channels_last)
         inside = levels
         if top or left:
             inside = levels.fill_(zero)[:, :, top : top + height, left : left + width]
-        inside.copy_(torch.add(_ROUNDER + zero, x, alpha=1 / step).view(torch.int32))
+        wide = x.float()
+        scratch = None if wide is x else wide
+        inside.copy_(
+            torch.add(_ROUNDER + zero, wide, alpha=1 / step, out=scratch).view(torch.int32)
+        )
         out = onednn.qconv_pointwise.default(
             levels, step, 0, weight, scales, zeros,
             bias.sub(response, alpha=zero * step) if zero else bias,
-            *geometry, 1.0, 0, torch.float32,
+            *geometry, 1.0, 0, x.dtype,
             "relu" if relu and residual is None else "none", [], None,
         )  # fmt: skip
         return out if residual is None else finish(out, residual, relu)
@@ -80,12 +106,14 @@ def _product(layer: Layer, shape: torch.Size) -> Kernel:
 
     def kernel(x: Tensor, residual: Tensor | None = None) -> Tensor:
         # A scale per token: their gradients differ by orders of magnitude.
-        reach = torch.maximum(x.amax(1, keepdim=True), x.amin(1, keepdim=True).neg_())
-        steps = reach.div_(127).clamp_(min=_TINY)
-        levels = (x * steps.reciprocal()).add_(_ROUNDER + 128).view(torch.int32).to(torch.uint8)
+        wide = x.float()
+        reach = torch.maximum(wide.amax(1, keepdim=True), wide.amin(1, keepdim=True).neg_())
+        steps = reach.div_(126.5).clamp_(min=_TINY).to(x.dtype)  # which may round it down
+        scaled = torch.mul(wide, steps.float().reciprocal(), out=None if wide is x else wide)
+        levels = scaled.add_(_ROUNDER + 128).view(torch.int32).to(torch.uint8)
         out = onednn.qlinear_pointwise.default(
             levels.contiguous(), 1.0, 0, weight, scales, zeros, offset,
-            1.0, 0, torch.float32, "none", [], "",
+            1.0, 0, x.dtype, "none", [], "",
         ).mul_(steps)  # fmt: skip
         return finish(out if bias is None else out.add_(bias), residual, relu)
 

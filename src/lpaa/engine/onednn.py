@@ -1,12 +1,17 @@
 """Floating-point CPU kernels: weights packed once, with bias, sum and ReLU fused in."""
 
+from functools import partial
+
 import torch
 from torch import Tensor
+from torch.fx import Node
 
+from lpaa.engine.graphs import overwritable, substitute
 from lpaa.engine.layers import Layer, finish
 from lpaa.engine.lower import Kernel, Kernels
+from lpaa.engine.trace import value_of
 
-mkldnn = torch.ops.mkldnn
+aten, mkldnn = torch.ops.aten, torch.ops.mkldnn
 
 
 class OneDNN(Kernels):
@@ -16,6 +21,26 @@ class OneDNN(Kernels):
     def forward(self, layer: Layer, shape: torch.Size, dtype: torch.dtype) -> Kernel:
         layer = layer.to(dtype)
         return (_convolution if layer.is_convolution else _product)(layer, shape)
+
+    def improve(self, node: Node) -> None:
+        is_relu = node.target is aten.relu.default
+        is_mask = node.target is aten.threshold_backward.default and node.args[2] == 0
+        if (is_relu or is_mask) and all(map(_is_bf16, node.args[:2])):
+            operation = partial(_mask_bits, in_place=overwritable(node))
+            substitute(node, operation, node.args[0], node.args[0 if is_relu else 1])
+
+
+def _is_bf16(argument: object) -> bool:
+    return isinstance(argument, Node) and value_of(argument).dtype == torch.bfloat16
+
+
+def _mask_bits(x: Tensor, sign: Tensor, *, in_place: bool) -> Tensor:
+    """x where sign > 0, else 0. A float is positive when its bits are, and they compare faster."""
+    bits = x.view(torch.int16), sign.view(torch.int16)
+    if in_place:
+        aten.threshold_backward.grad_input(*bits, 0, grad_input=bits[0])
+        return x
+    return aten.threshold_backward.default(*bits, 0).view(torch.bfloat16)
 
 
 def _convolution(layer: Layer, shape: torch.Size) -> Kernel:

@@ -31,10 +31,12 @@ class Path:
         if self.integer_backward if backward else self.integer_forward:
             if device.type != "cpu" or not _is_x86():
                 raise Unsupported("it needs an x86 CPU")
+            if self.dtype == torch.bfloat16 and not _cpu_has_bf16():
+                raise Unsupported("it needs a CPU with bfloat16")
             return Int8()
         if device.type == "cuda" and torch.version.cuda and torch.backends.cudnn.enabled:
             return CuDNN()
-        if device.type == "cpu" and _is_x86() and (self.name != "bf16" or _cpu_has_bf16()):
+        if device.type == "cpu" and _is_x86() and (self.dtype != torch.bfloat16 or _cpu_has_bf16()):
             return OneDNN()
         return Kernels()
 
@@ -46,6 +48,7 @@ PATHS = {
     for path in (
         Path("fused", torch.float32, 0.95),
         Path("bf16", torch.bfloat16, 0.75, "fused"),
+        Path("bf16-int8", torch.bfloat16, 0.75, "bf16", integer_backward=True),
         Path("int8-backward", torch.float32, 0.9, "fused", integer_backward=True),
         Path(
             "int8", torch.float32, 0.75, "int8-backward",
@@ -70,9 +73,11 @@ def _best_precision(device: torch.device, shape: torch.Size, workload: int) -> s
     if device.type == "cuda":
         return "bf16" if torch.cuda.get_device_capability(device) >= (8, 0) else "fused"
     if device.type == "cpu" and _is_x86():
+        # Integers take one image at a time, and cannot beat AMX's bfloat16 by their overhead.
+        is_large = _usual_images_in(1, shape) == 1
         if _cpu_has_bf16():
-            return "bf16"
-        if _usual_images_in(1, shape) == 1:
+            return "bf16-int8" if is_large and not torch.cpu._is_amx_tile_supported() else "bf16"
+        if is_large:
             return "int8"
     return "fused"
 
