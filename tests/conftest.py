@@ -3,7 +3,7 @@ import sys
 
 import pytest
 import torch
-from helpers import write_data
+from helpers import small_classifier, write_data
 from hypothesis import settings
 
 from lpaa.cli.main import main
@@ -22,6 +22,17 @@ def pytest_runtest_setup(item):
 @pytest.fixture
 def data(tmp_path):
     return write_data(tmp_path / "data")
+
+
+@pytest.fixture
+def small_models(monkeypatch):
+    def load(name, device):
+        model = small_classifier(int(name != "resnet50.tv_in1k")).to(device)
+        model.name = name
+        return model
+
+    for module in ("runner", "scoring"):
+        monkeypatch.setattr(f"lpaa.bench.{module}.load_model", load)
 
 
 @pytest.fixture

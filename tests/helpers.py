@@ -5,8 +5,10 @@ from contextlib import contextmanager
 import torch
 import torch.nn.functional as F
 from PIL import Image
+from timm.models.vision_transformer import VisionTransformer
 from torch import nn
 
+from lpaa.attacks.budget import LInf
 from lpaa.attacks.keys import Keys
 from lpaa.attacks.loop import Chunk, State
 from lpaa.attacks.step import Step
@@ -47,6 +49,17 @@ def small_net(seed=0, dtype=torch.float64):
             nn.Linear(24, CLASSES),
         )
         return with_random_statistics(net).to(dtype)
+
+
+def small_transformer():
+    with seeded(0):
+        net = VisionTransformer(
+            12, 2, num_classes=CLASSES, embed_dim=16, depth=2, num_heads=2, dynamic_img_size=True,
+            weight_init="skip", global_pool="avg",
+        )  # fmt: skip
+        for name in ("cls_token", "pos_embed"):
+            getattr(net, name).data.normal_(0, 0.3)
+    return net.double().eval()
 
 
 def small_batch(count=3, shape=(3, 12, 12), seed=0, dtype=torch.float64):
@@ -112,5 +125,5 @@ def first_step(attack, model, images, labels, delta=0):
     """The step that a part would be handed, at this perturbation."""
     engine = Engine(model, attack.objective, images.shape[1:], workload=0, batch_size=10_000)
     keys = Keys.for_images(0, range(len(images)), images)
-    state = State(delta + torch.zeros_like(images), torch.zeros_like(images))
+    state = State(LInf(attack.eps), delta + 0 * images, 0 * images, 0 * images)
     return Step(attack, Chunk(images, labels, keys, engine), state, state.delta, keys)

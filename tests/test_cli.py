@@ -3,23 +3,11 @@ import subprocess
 import sys
 
 import pytest
-from helpers import small_classifier
 from PIL import Image
 
 import lpaa
 
 SURROGATE, TARGET = "resnet50.tv_in1k", "resnet18.a1_in1k"
-
-
-@pytest.fixture
-def small_models(monkeypatch):
-    def load(name, device):
-        model = small_classifier(int(name != SURROGATE)).to(device)
-        model.name = name
-        return model
-
-    for module in ("runner", "scoring"):
-        monkeypatch.setattr(f"lpaa.bench.{module}.load_model", load)
 
 
 def test_attack_then_score(cli, data, tmp_path, small_models):

@@ -7,48 +7,59 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import small_batch, small_net
+from helpers import small_batch, small_net, small_transformer
 from hypothesis import given
 from hypothesis import strategies as st
 from torch.testing import assert_close
 
 import lpaa
-from lpaa.attacks.registry import REGISTRY
+from lpaa.attacks.recipes import REGISTRY
 from lpaa.attacks.settings import settings_of
 from lpaa.data.images import to_levels
 
 MODEL = small_net()
-NAMES = [*REGISTRY, "dim+lpa+pi"]
+JOINED = "dim+lpa+pi dim+tim+sim admix+lpa+pi pgn+pi gra+lpa+pi mef+sim ops+dim pgn+decowa l2t+pi"
+NAMES = [*REGISTRY, *JOINED.split(), "vni+mumodig", "anda+lpa+pi", "pna+patchout", "sgm+tgr"]
 
 
-def quick(name, **settings):
-    fewer = {"steps": 3, "n": 3, "gmi_steps": 2, "lpapi_steps": 2, "lpapi_n": 2}
-    known = settings_of(lpaa.get_attack(name))
+def model_for(name):
+    needs_blocks = {"sgm", "pna", "tgr"} & {*name.split("+")}
+    return small_transformer() if needs_blocks else MODEL
+
+
+def quick(name, shape=(3, 12, 12), **settings):
+    fewer = {"steps": 3, "n": 3, "copies": 4, "gmi_steps": 2, "lpapi_steps": 2, "lpapi_n": 2}
+    fewer["pool"] = small_batch(6, shape, seed=9)[0]
+    known = [*settings_of(usual := lpaa.get_attack(name)), *["pool"] * usual.partners_needed]
     return lpaa.get_attack(name, **{k: v for k, v in fewer.items() if k in known} | settings)
 
 
 @pytest.mark.parametrize("name", NAMES)
-@pytest.mark.parametrize("targeted", [False, True])
-def test_budget_direction_and_cost_on_oblong_images(name, targeted):
-    images, labels = small_batch(4, (3, 14, 22))
-    attack = quick(name, targeted=targeted)
+@pytest.mark.parametrize(
+    ("targeted", "norm", "eps"), [(False, "linf", 0.06), (True, "linf", 0.06), (False, "l2", 1.5)]
+)
+def test_budget_direction_and_cost_on_oblong_images(name, targeted, norm, eps):
+    (images, labels), model = small_batch(4, (3, 14, 22)), model_for(name)
+    attack = quick(name, (3, 14, 22), targeted=targeted, norm=norm, eps=eps)
 
-    result = attack.run(MODEL, images, labels)
+    result = attack.run(model, images, labels)
 
-    assert result.gradients_per_image == attack.cost
-    assert (result.images - images).abs().max() <= attack.eps + 1e-12
+    # L2T's is a mean. The test of its formula counts exactly.
+    assert result.gradients_per_image == pytest.approx(attack.cost, rel=0.3 * ("l2t" in name))
+    lengths = (result.images - images).flatten(1).norm(2 if norm == "l2" else torch.inf, dim=1)
+    assert eps / 8 < lengths.min() <= lengths.max() <= eps + 1e-12
     assert 0 <= result.images.min() <= result.images.max() <= 1
-    before, after = (F.cross_entropy(MODEL(each), labels) for each in (images, result.images))
+    before, after = (F.cross_entropy(model(each), labels) for each in (images, result.images))
     assert after < before if targeted else after > before
 
 
 @pytest.mark.parametrize("name", NAMES)
 def test_an_image_does_not_depend_on_batch_size_order_or_neighbours(name):
     images, labels = small_batch(4)
-    attack = quick(name)
+    attack, model = quick(name), model_for(name)
 
-    together = attack(MODEL, images, labels, ids=list("abcd"))
-    apart = attack(MODEL, images[[3, 1]], labels[[3, 1]], ids=["d", "b"], batch_size=1)
+    together = attack(model, images, labels, ids=list("abcd"))
+    apart = attack(model, images[[3, 1]], labels[[3, 1]], ids=["d", "b"], batch_size=1)
 
     assert_close(apart, together[[3, 1]], atol=1e-12, rtol=0)
 
@@ -74,6 +85,32 @@ def test_the_budget_holds_in_float32_and_in_eight_bits(levels, alpha, keep_init,
     assert (found - clean / 255).abs().max() <= attack.eps + 1e-7
     assert 0 <= found.min() <= found.max() <= 1
     assert (to_levels(found, clean, attack.eps).int() - clean).abs().max() <= levels + 1e-4
+
+
+@given(st.floats(0.01, 3), st.integers(0, 99))
+def test_an_l2_budget_holds_in_eight_bits_and_is_used(eps, seed):
+    images, labels = small_batch(2, seed=seed, dtype=torch.float32)
+    clean = (images * 255).byte()
+    found = lpaa.MIFGSM(norm="l2", eps=eps)(small_net(dtype=torch.float32), clean / 255, labels)
+
+    saved = (to_levels(found, clean, eps, "l2").double() - clean).flatten(1).norm(dim=1) / 255
+
+    assert saved.max() <= eps
+    assert eps < 0.1 or saved.min() > 0.8 * eps
+
+
+@pytest.mark.parametrize(
+    "device", [pytest.param(d, marks=getattr(pytest.mark, d)) for d in ("cuda", "mps")]
+)
+@pytest.mark.parametrize("name", NAMES)
+def test_a_gpu_takes_the_same_first_step(name, device):
+    (images, labels), attack = small_batch(3, dtype=torch.float32), quick(name, steps=1)
+    model = copy.deepcopy(model_for(name)).float()
+    here = attack(model, images, labels, precision="fp32")
+
+    there = attack(model.to(device), images, labels, precision="fused")
+
+    assert ((there - here).abs() < 1e-5).float().mean() > 0.9
 
 
 def test_the_seed_changes_the_result():

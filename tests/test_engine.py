@@ -25,7 +25,7 @@ def net():
 
 def engine_for(model, **options):
     options = {"workload": 0, "precision": "fused"} | options
-    return Engine(model, lpaa.CrossEntropy(), X.shape[1:], **options)
+    return Engine(model, lpaa.Objective(), X.shape[1:], **options)
 
 
 @pytest.fixture

@@ -41,7 +41,7 @@ def architecture(name):
 def errors(model, precision, shape=(3, 64, 64), objective=None, device="cpu"):
     """Each image's relative error on this path, which must be the one that ran."""
     images, labels = small_batch(3, shape, dtype=torch.float32)
-    objective = objective or lpaa.CrossEntropy()
+    objective = objective or lpaa.Objective()
     exact = Engine(model, objective, images.shape[1:], workload=0).evaluate(images, labels)
     engine = Engine(model.to(device), objective, images.shape[1:], workload=0, precision=precision)
     with torch.no_grad():
@@ -115,7 +115,7 @@ def test_a_growing_concatenation_is_reused_unless_something_wrote_to_it(written)
     ],
 )
 def test_fast_paths_take_a_changed_derivative(precision, device, limit):
-    model, smooth = architecture("resnet10t"), lpaa.CrossEntropy(derivative=lpaa.SmoothReLU())
+    model, smooth = architecture("resnet10t"), lpaa.Objective(derivatives=(lpaa.SmoothReLU(),))
     images, labels = small_batch(2, (3, 64, 64), dtype=torch.float32)
     changed = Engine(model, smooth, images.shape[1:], workload=0).evaluate(images, labels).gradient
 

@@ -10,10 +10,10 @@ from helpers import first_step, small_batch, small_net
 from torch import nn
 
 import lpaa
+from lpaa.attacks.budget import L2, LInf, unit
 from lpaa.attacks.loop import State
-from lpaa.attacks.rules import Momentum, Sign, unit
+from lpaa.attacks.rules import Momentum, Sign
 from lpaa.attacks.samplers import LPA, Point
-from lpaa.attacks.views import ResizePad
 
 
 def image(*pixels):
@@ -54,11 +54,30 @@ def test_unit_divides_each_image_by_its_own_size_and_leaves_zero():
     gradients = torch.cat([image(1, -3), image(10, 10), image(0, 0)])
 
     assert pixels(unit(gradients)) == [0.5, -1.5, 1, 1, 0, 0]
-    assert pixels(unit(gradients, "sum")) == [0.25, -0.75, 0.5, 0.5, 0, 0]
+
+
+@pytest.mark.parametrize(("size", "divisor"), [("mean", 2), ("sum", 4), ("none", 1)])
+def test_momentum_divides_by_the_size_asked_for(size, divisor):
+    state = State(LInf(1), image(0, 0), image(0, 0), image(0, 0))
+
+    Momentum(unit=size)(state, image(1, -3))
+
+    assert pixels(state.momentum) == [1 / divisor, -3 / divisor]
+
+
+def test_an_l2_budget_rescales_what_is_too_long_and_steps_along_the_direction():
+    # The root mean square of (1, -7) is 5.
+    assert pixels(L2(1).project(torch.cat([image(1, -7), image(0.1, 1)]))) == [0.2, -1.4, 0.1, 1]
+    assert pixels(L2(1).steepest(torch.cat([image(1e-200, -7e-200), image(0, 0)]))) == [
+        0.2,
+        -1.4,
+        0,
+        0,
+    ]
 
 
 def test_momentum_can_outvote_the_gradient_and_sign_cannot():
-    state = State(delta=image(0, 0), momentum=image(-2, 2))
+    state = State(LInf(1), delta=image(0, 0), momentum=image(-2, 2), direction=image(0, 0))
 
     # 0.5 * (-2, 2) + (1, -3) / 2
     assert pixels(Momentum(decay=0.5)(state, image(1, -3))) == [-1, -1]
@@ -71,33 +90,34 @@ def test_cross_entropy_is_of_the_mean_logits_and_negated_when_targeted():
     arguments = members, image(0), torch.tensor([0])
 
     # The mean logits, 0 and log 3, give class 0 a probability of 1/4.
-    assert pixels(lpaa.CrossEntropy()(*arguments)) == [math.log(4)]
-    assert pixels(lpaa.CrossEntropy(targeted=True)(*arguments)) == [-math.log(4)]
+    assert pixels(lpaa.Objective()(*arguments)) == [math.log(4)]
+    assert pixels(lpaa.Objective(targeted=True)(*arguments)) == [-math.log(4)]
+
+
+def test_ensembles_by_loss_and_by_weight_and_the_logit_loss():
+    members = [lambda _: torch.tensor([[0.0, 4 * math.log(3)]]), lambda _: torch.zeros(1, 2)]
+
+    def loss(**settings):
+        return pixels(lpaa.Objective(**settings)(members, image(0), torch.tensor([0])))
+
+    # Alone, the members give class 0 probabilities of 1/82 and 1/2.
+    assert loss(ensemble="loss") == [(math.log(82) + math.log(2)) / 2]
+    assert loss(ensemble="loss", weights=[1, 3]) == [(math.log(82) + 3 * math.log(2)) / 4]
+    assert loss(weights=[1, 3]) == [math.log(4)]
+    wanted = lpaa.Objective(loss="logit", targeted=True)(members, image(0), torch.tensor([1]))
+    assert pixels(wanted) == [2 * math.log(3)]
 
 
 @pytest.mark.parametrize("relu", [F.relu, torch.relu_, nn.ReLU(inplace=True), lambda h: h.relu()])
 def test_smooth_relu_changes_the_derivative_alone(relu):
     h = image(-2, 0, 2).requires_grad_()  # the standard deviation is 2
 
-    with lpaa.SmoothReLU()():
+    with lpaa.SmoothReLU()([]):
         out = relu(h.clone())
 
     assert pixels(out) == [0, 0, 2]
     slope = 1 / (1 + math.exp(-4))
     assert pixels(torch.autograd.grad(out.sum(), h)[0]) == [1 - slope, 0.5, slope]
-
-
-def test_resize_pad_equals_resize_then_pad_then_resize():
-    points, _ = small_batch(2, (3, 40, 60))
-    draws = torch.tensor([[0.4, 0.5, 0.9, 0.3], [0.6, 0.5, 0.9, 0.3]], dtype=torch.float64)
-    keys = SimpleNamespace(on_host=lambda: SimpleNamespace(uniform=lambda _: draws))
-
-    viewed = ResizePad()(points, SimpleNamespace(keys=keys))
-
-    # Canvas 44 × 66. Sides 40 + ⌊0.5·4⌋ and 60 + ⌊0.5·6⌋. Top ⌊0.9·2⌋ = 1, left ⌊0.3·3⌋ = 0.
-    padded = F.pad(F.interpolate(points[:1], (42, 63), mode="bilinear"), (0, 3, 1, 1))
-    torch.testing.assert_close(viewed[:1], F.interpolate(padded, (40, 60), mode="bilinear"))
-    assert torch.equal(viewed[1], points[1])  # 0.6 is above the probability
 
 
 def test_random_init_is_uniform_within_eta_steps():

@@ -9,16 +9,23 @@ class InputError(ValueError):
     """A user's mistake. The message names the cause and the cure."""
 
 
-def require_count(name: str, value: object, *, least: int = 1) -> None:
-    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
-        raise InputError(f"{name} must be a whole number, {least} or more; got {value!r}.")
+def require_count(name: str, value: object, *, least: int = 1, most: float = math.inf) -> None:
+    if (
+        isinstance(value, bool)
+        or not isinstance(value, Integral)
+        or not least <= int(value) <= most
+    ):
+        raise InputError(f"{name} must be a whole number, {_span(least, most)}; got {value!r}.")
 
 
 def require_number(name: str, value: object, *, least: float = 0, most: float = math.inf) -> None:
     is_number = isinstance(value, Real) and not isinstance(value, bool)
     if not is_number or not (math.isfinite(number := float(value)) and least <= number <= most):  # type: ignore[arg-type]
-        span = f"{least:g} or more" if most == math.inf else f"from {least:g} to {most:g}"
-        raise InputError(f"{name} must be a number, {span}; got {value!r}.")
+        raise InputError(f"{name} must be a number, {_span(least, most)}; got {value!r}.")
+
+
+def _span(least: float, most: float) -> str:
+    return f"{least:g} or more" if most == math.inf else f"from {least:g} to {most:g}"
 
 
 def require_switch(name: str, value: object) -> None:

@@ -9,18 +9,23 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
+from lpaa.attacks.budget import BUDGETS
 from lpaa.attacks.estimators import Estimator, Mean
+from lpaa.attacks.filters import Filter
 from lpaa.attacks.inits import PI, Init, Zero
 from lpaa.attacks.inputs import Ids, Labels, check_budget, check_images, checked_ids, checked_labels
 from lpaa.attacks.keys import Keys
 from lpaa.attacks.loop import Chunk, State, ascend
-from lpaa.attacks.objectives import CrossEntropy
+from lpaa.attacks.objectives import Objective
+from lpaa.attacks.part import Part
+from lpaa.attacks.plugins import source_hash
+from lpaa.attacks.pool import Partners, Pool
 from lpaa.attacks.rules import Momentum, Rule
 from lpaa.attacks.samplers import LPA, Point, Sampler
 from lpaa.attacks.views import View
 from lpaa.engine.callers_model import own_autograd_state
 from lpaa.engine.engine import Engine
-from lpaa.errors import InputError, require_count, require_number, require_switch
+from lpaa.errors import InputError, require_choice, require_count, require_number, require_switch
 
 
 @dataclass(frozen=True)
@@ -34,13 +39,15 @@ class Result:
 
 @dataclass(frozen=True, kw_only=True)
 class Attack:
-    """An L∞ attack. With no parts named it is MI-FGSM.
+    """With no parts named, it is MI-FGSM.
 
     Derive variants with the `with_` methods or `dataclasses.replace`.
     """
 
     name: str = field(default="custom", compare=False)
     eps: float = 16 / 255
+    norm: str = "linf"
+    """Or `l2`, under which eps and alpha are lengths of a whole [0, 1] image's change."""
     steps: int = 10
     alpha: float | None = None
     """The step size; eps / steps if not given."""
@@ -49,18 +56,45 @@ class Attack:
     views: tuple[View, ...] = ()
     one_view: bool = False
     """Give each probe one keyed choice among the views' copies, instead of all of them."""
-    objective: CrossEntropy = field(default_factory=CrossEntropy)
+    pool: Pool | None = None
+    """The images that Admix and L2T mix in. Default: those of the call."""
+    objective: Objective = field(default_factory=Objective)
     estimator: Estimator = field(default_factory=Mean)
+    filters: tuple[Filter, ...] = ()
     rule: Rule = field(default_factory=Momentum)
     init: Init = field(default_factory=Zero)
 
     def __post_init__(self) -> None:
-        check_budget(self.eps)
+        require_choice("norm", self.norm, BUDGETS)
+        check_budget(self.eps, self.norm)
         require_count("steps", self.steps)
         require_count("seed", self.seed, least=0)
         require_switch("one_view", self.one_view)
         if self.alpha is not None:
             require_number("alpha", self.alpha)
+        if isinstance(self.pool, Tensor):
+            object.__setattr__(self, "pool", Pool(self.pool))
+        if not isinstance(self.pool, Pool | None):
+            raise InputError(f"pool must be a tensor or an lpaa.Pool; got {self.pool!r:.60}.")
+        for part in self.parts:
+            part.check(self)
+
+    @property
+    def parts(self) -> tuple[Part, ...]:
+        derivatives, filters = self.objective.derivatives, self.filters
+        return (
+            self.sampler,
+            *self.views,
+            *derivatives,
+            self.estimator,
+            *filters,
+            self.rule,
+            self.init,
+        )
+
+    @property
+    def partners_needed(self) -> int:
+        return max(part.partners_needed() for part in self.parts)
 
     @property
     def targeted(self) -> bool:
@@ -75,13 +109,18 @@ class Attack:
         return 1 if self.one_view else math.prod(view.copies for view in self.views)
 
     @property
+    def gradients_per_probe(self) -> int:
+        return self.views_per_probe * (1 + sum(view.own_gradients for view in self.views))
+
+    @property
     def cost(self) -> int:
-        """Gradients per image and surrogate."""
-        per_step = self.estimator.probes(self.sampler.n) * self.views_per_probe
-        return self.init.cost(self) + self.steps * per_step
+        """Gradients per image and surrogate. L2T's are random, and this is their mean."""
+        return self.init.cost(self) + round(self.steps * self.estimator.cost(self))
 
     def with_lpa(self, **settings: Any) -> Self:
         """Probe with `LPA(**settings)`, each probe through one draw of this attack's views."""
+        if not self.sampler.yields_to_lpa:
+            raise InputError(f"{self.name} has its own sampler, which LPA cannot stand in for.")
         return replace(self, name=f"{self.name}+lpa", sampler=LPA(**settings), one_view=True)
 
     def with_pi(self, **settings: Any) -> Self:
@@ -144,10 +183,14 @@ class Attack:
         )
         engine.on_gradients = on_gradients
         classes = checked_labels(labels, len(images), engine.classes)
+        attack = self
+        if self.partners_needed:
+            attack = replace(self, pool=self.pool or Pool(images, classes, names))
+            attack.check_pool(classes, names, images.shape[1:])
         adversarial = torch.empty_like(images, memory_format=torch.contiguous_format)
         for first in range(0, len(images), engine.chunk_size):
             chunk = slice(first, first + engine.chunk_size)
-            adversarial[chunk] = self.perturb(engine, images[chunk], classes[chunk], names[chunk])
+            adversarial[chunk] = attack.perturb(engine, images[chunk], classes[chunk], names[chunk])
         return Result(adversarial, engine.gradients / len(images), engine.precision)
 
     def perturb(self, engine: Engine, images: Tensor, labels: Tensor, ids: Sequence[str]) -> Tensor:
@@ -157,10 +200,34 @@ class Attack:
                 engine.device, engine.dtype, copy=True, memory_format=torch.contiguous_format
             )
             keys = Keys.for_images(self.seed, ids, like=clean)
-            chunk = Chunk(clean, labels.to(engine.device, copy=True), keys, engine)
-            state = ascend(self, chunk, self.init(self, chunk), "attack")
+            partners = self._partners(labels, ids, images)
+            chunk = Chunk(clean, labels.to(engine.device, copy=True), keys, engine, partners)
+            attack = self._per_element(clean.shape[1:].numel())
+            state = ascend(attack, chunk, attack.init(attack, chunk), "attack")
             _check_moved(state, ids)
             return (images.detach() + state.delta.to(images)).clamp_(0, 1)
+
+    def check_pool(self, labels: Tensor, ids: Sequence[str], shape: Sequence[int]) -> None:
+        """Refuse a pool that is too small for any of these images, before the first is attacked."""
+        if self.pool:
+            self.pool.check_shape(shape)
+            for first in range(0, len(ids), 1024):
+                self._partners(labels[first : first + 1024], ids[first : first + 1024])
+
+    def _partners(
+        self, labels: Tensor, ids: Sequence[str], images: Tensor | None = None
+    ) -> Partners | None:
+        if self.pool is None:
+            return None
+        classes = None if self.targeted else labels  # wanted classes say nothing of the image
+        return Partners(self.pool, self.pool.allowed(self.partners_needed, ids, classes, images))
+
+    def _per_element(self, elements: int) -> Self:
+        """Parts see an L2 budget and step as the root-mean-square change of an element."""
+        if self.norm == "linf":
+            return self
+        root = math.sqrt(elements)
+        return replace(self, eps=self.eps / root, alpha=self.step_size / root)
 
 
 def _check_moved(state: State, ids: Sequence[str]) -> None:
@@ -179,11 +246,18 @@ def _check_moved(state: State, ids: Sequence[str]) -> None:
 
 
 def _describe(value: Any) -> Any:
-    if is_dataclass(value):
-        settings = {f.name: _describe(getattr(value, f.name)) for f in fields(value)}
+    if is_dataclass(value) or isinstance(value, Part):
+        names = [each.name for each in fields(value)] if is_dataclass(value) else vars(value)
+        settings = {name: _describe(getattr(value, name)) for name in names}
+        if source := source_hash(value):
+            settings["source_sha256"] = source
         return settings if isinstance(value, Attack) else {"part": type(value).__name__} | settings
-    if isinstance(value, tuple):
+    if isinstance(value, Pool):
+        return {"images": len(value.images), "sha256": value.sha256}
+    if hasattr(value, "tolist"):  # NumPy's and PyTorch's numbers and arrays
+        return value.tolist()
+    if isinstance(value, tuple | list):
         return [_describe(item) for item in value]
     if isinstance(value, bool | int | float | str | None):
         return value
-    return value.item() if hasattr(value, "item") else repr(value)
+    return getattr(value, "__qualname__", None) or repr(value)

@@ -7,8 +7,9 @@ from typing import TYPE_CHECKING
 from torch import Tensor
 
 from lpaa.attacks.estimators import Mean
-from lpaa.attacks.loop import Chunk, Start, ascend
-from lpaa.attacks.rules import Momentum
+from lpaa.attacks.loop import Chunk, Start, ascend, project
+from lpaa.attacks.part import Part
+from lpaa.attacks.rules import Momentum, momentum_of
 from lpaa.attacks.samplers import LPA, Point, Sampler
 from lpaa.errors import require_count, require_number, require_switch
 
@@ -16,7 +17,7 @@ if TYPE_CHECKING:
     from lpaa.attacks.attack import Attack
 
 
-class Init(ABC):
+class Init(Part, ABC):
     @abstractmethod
     def __call__(self, attack: "Attack", chunk: Chunk) -> Start: ...
 
@@ -31,6 +32,15 @@ class Zero(Init):
 
     def __call__(self, attack: "Attack", chunk: Chunk) -> Start:
         return Start()
+
+
+@dataclass(frozen=True)
+class RandomStart(Init):
+    """PGD's start: uniform on ±eps."""
+
+    def __call__(self, attack: "Attack", chunk: Chunk) -> Start:
+        noise = chunk.keys.at("start").symmetric(*chunk.images.shape[1:])
+        return Start(delta=project(attack, chunk, noise * attack.eps))
 
 
 def _with_steps(attack: "Attack", steps: int, factor: float) -> "Attack":
@@ -56,6 +66,9 @@ class GlobalMomentum(_LookAhead, Init):
 
     def __post_init__(self) -> None:
         self._check_look_ahead()
+
+    def check(self, attack: "Attack") -> None:
+        momentum_of(attack, "gmi")
 
     def __call__(self, attack: "Attack", chunk: Chunk) -> Start:
         return Start(momentum=ascend(self._search(attack), chunk, Start(), "gmi").momentum)
@@ -96,8 +109,8 @@ class RandomInit(_Prior):
     """The ablation's control: uniform on ±eta * alpha. With eta equal to `steps` that is ±eps."""
 
     def __call__(self, attack: "Attack", chunk: Chunk) -> Start:
-        noise = chunk.keys.at("random").uniform(*chunk.images.shape[1:])
-        return self._start((2 * noise - 1) * (self.eta * attack.step_size))
+        noise = chunk.keys.at("random").symmetric(*chunk.images.shape[1:])
+        return self._start(noise * (self.eta * attack.step_size))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -130,12 +143,15 @@ class _Searched(_Prior):
     @staticmethod
     def _search(host: "Attack", sampler: Sampler, steps: int, factor: float) -> "Attack":
         """One draw of the host's views per probe, but a plain mean and plain momentum."""
+        rule = host.rule
+        # GMIPI turns the momentum into pixels, so it must have a scale.
+        is_plain = type(rule) is Momentum and rule.unit != "none"
         return replace(
             _with_steps(host, steps, factor),
             sampler=sampler,
             one_view=True,
             estimator=Mean(),
-            rule=host.rule if type(host.rule) is Momentum else Momentum(),
+            rule=rule if is_plain else Momentum(),
         )
 
 

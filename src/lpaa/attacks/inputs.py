@@ -12,9 +12,9 @@ Labels = Tensor | Sequence[int]
 Ids = Tensor | Sequence[str | int]
 
 
-def check_budget(eps: float) -> None:
+def check_budget(eps: float, norm: str) -> None:
     require_number("eps", eps)
-    if eps >= 1:
+    if eps >= 1 and norm == "linf":
         raise InputError(
             f"eps is a fraction of the pixel range [0, 1]; got {eps:g}. "
             f"For {eps:g} levels, write {eps:g}/255."

@@ -4,7 +4,7 @@ import hashlib
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Self, TypeVar
+from typing import Any, Self, TypeVar
 
 import numpy as np
 import torch
@@ -56,7 +56,7 @@ class Keys:
         """Child keys by number. The indices broadcast against the keys."""
         return replace(self, states=_mix(self.states + (indices + 1) * _INCREMENT))
 
-    def __getitem__(self, index: slice) -> Self:
+    def __getitem__(self, index: Any) -> Self:
         return replace(self, states=self.states[index])
 
     def flatten(self) -> Self:
@@ -69,6 +69,22 @@ class Keys:
     def uniform(self, *shape: int) -> Tensor:
         """Uniform on [0, 1), in steps of 2**-24, so that float32 and float64 draws are equal."""
         return (self._integers(shape, torch.int32) >> 8).to(self.dtype).mul_(2**-24).add_(0.5)
+
+    def symmetric(self, *shape: int) -> Tensor:
+        """Uniform on (-1, 1)."""
+        steps = self._integers(shape, torch.int32) >> 8
+        return steps.to(self.dtype).mul_(2**-23).add_(2**-24)
+
+    def normal(self, *shape: int) -> Tensor:
+        return self.symmetric(*shape).erfinv_().mul_(math.sqrt(2))
+
+    def integers(self, count: int, *shape: int) -> NDArray[np.int64]:
+        """Uniform on 0 to count - 1, on the host."""
+        return (self.on_host().uniform(*shape) * count).long().numpy()
+
+    def permutation(self, count: int) -> NDArray[np.int64]:
+        """A shuffle of 0 to count - 1, on the host."""
+        return self.on_host().uniform(count).numpy().argsort(kind="stable")
 
     def bernoulli(self, probability: float, *shape: int) -> Tensor:
         """True with this probability, rounded to a multiple of 2**-16."""

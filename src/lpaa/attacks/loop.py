@@ -6,7 +6,9 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
+from lpaa.attacks.budget import BUDGETS, LInf
 from lpaa.attacks.keys import Keys
+from lpaa.attacks.pool import Partners
 from lpaa.attacks.step import Step
 from lpaa.engine.engine import Engine
 
@@ -22,6 +24,7 @@ class Chunk:
     labels: Tensor
     keys: Keys
     engine: Engine
+    partners: Partners | None = None
 
 
 @dataclass(frozen=True)
@@ -36,27 +39,33 @@ class Start:
 
 @dataclass
 class State:
-    """All that passes from step to step. Every tensor has the images on its first axis."""
+    """All that passes from step to step. Tensors are (B, C, H, W)."""
 
+    budget: LInf
     delta: Tensor
     momentum: Tensor
+    direction: Tensor
+    """The last step's."""
     memory: dict[str, Tensor] = field(default_factory=dict)
-    """For parts that remember, under names of their own."""
+    """For parts that remember, under names of their own. Images must not share an entry's rows."""
 
 
 def ascend(attack: "Attack", chunk: Chunk, start: Start, phase: str) -> State:
     """Take the attack's steps from `start`. `phase` keeps their draws apart from other phases'."""
-    lowest = (-chunk.images).clamp_(min=-attack.eps)
-    highest = (1 - chunk.images).clamp_(max=attack.eps)
-    state = State(
-        delta=torch.zeros_like(lowest) if start.delta is None else start.delta,
-        momentum=torch.zeros_like(lowest) if start.momentum is None else start.momentum,
-    )
+    budget, zero = BUDGETS[attack.norm](attack.eps), torch.zeros_like(chunk.images)
+    delta, momentum = (zero if each is None else each for each in (start.delta, start.momentum))
+    state = State(budget, delta.clone(), momentum.clone(), direction=zero)
     for index in range(attack.steps):
         centre = start.prior if index == 0 and start.prior is not None else state.delta
-        direction = attack.estimator(
-            Step(attack, chunk, state, centre, chunk.keys.at(phase, index))
-        )
-        move = attack.rule(state, direction)
-        state.delta = state.delta.add(move, alpha=attack.step_size).clamp_(lowest, highest)
+        step = Step(attack, chunk, state, centre, chunk.keys.at(phase, index))
+        state.direction = attack.estimator(step)
+        for smooth in attack.filters:
+            state.direction = smooth(state.direction)
+        move = attack.rule(state, state.direction)
+        state.delta = project(attack, chunk, state.delta.add(move, alpha=attack.step_size))
     return state
+
+
+def project(attack: "Attack", chunk: Chunk, delta: Tensor) -> Tensor:
+    """Bring delta within the budget, and the image within [0, 1], in place."""
+    return BUDGETS[attack.norm](attack.eps).project(delta).clamp_(-chunk.images, 1 - chunk.images)

@@ -1,8 +1,9 @@
-"""Objectives decide what is climbed, and how it is differentiated."""
+"""The objective decides what is climbed, and how it is differentiated."""
 
 from collections.abc import Sequence
-from contextlib import nullcontext
+from contextlib import ExitStack
 from dataclasses import dataclass
+from typing import Literal
 
 import torch
 import torch.nn.functional as F
@@ -10,29 +11,58 @@ from torch import Tensor, nn
 
 from lpaa.attacks.derivatives import Derivative
 from lpaa.engine.callers_model import logits_of
-from lpaa.errors import InputError, require_switch
+from lpaa.errors import InputError, require_choice, require_number, require_switch
 
 
 @dataclass(frozen=True, kw_only=True)
-class CrossEntropy:
-    """Cross-entropy of the members' mean logits; when targeted, its negative."""
+class Objective:
+    """Cross-entropy, or with `loss="logit"` minus the label's logit. Targeted, it is negated.
+
+    An ensemble averages its members' `logits` or their `loss`, by `weights` if they are given.
+    """
 
     targeted: bool = False
-    derivative: Derivative | None = None
+    loss: Literal["cross-entropy", "logit"] = "cross-entropy"
+    ensemble: Literal["logits", "loss"] = "logits"
+    weights: tuple[float, ...] | None = None
+    derivatives: tuple[Derivative, ...] = ()
 
     def __post_init__(self) -> None:
         require_switch("targeted", self.targeted)
-        if not (self.derivative is None or callable(self.derivative)):
-            raise InputError(
-                f"derivative must be a part such as lpaa.SmoothReLU(); got {self.derivative!r}."
-            )
+        require_choice("loss", self.loss, ("cross-entropy", "logit"))
+        require_choice("ensemble", self.ensemble, ("logits", "loss"))
+        if self.weights is not None:
+            if not isinstance(self.weights, list | tuple):
+                raise InputError("weights are one number per surrogate, such as 0.7,0.3.")
+            for weight in self.weights:
+                require_number("A weight", weight)
+            if not sum(self.weights):
+                raise InputError("weights must not all be 0.")
+            object.__setattr__(self, "weights", tuple(self.weights))
 
     def __call__(self, models: Sequence[nn.Module], points: Tensor, labels: Tensor) -> Tensor:
         """Return one loss per point."""
-        with self.derivative() if self.derivative else nullcontext():
+        with ExitStack() as stack:
+            for derivative in self.derivatives:
+                stack.enter_context(derivative(models))
             members = [logits_of(model(points)) for model in models]
         # Near certainty, 1 - p is lost in a 16-bit softmax.
         members = [each.to(torch.promote_types(each.dtype, torch.float32)) for each in members]
-        logits = members[0] if len(members) == 1 else torch.stack(members).mean(0)
-        loss = F.cross_entropy(logits, labels, reduction="none")
+        if self.ensemble == "logits":
+            loss = self._loss(self._average(members), labels)
+        else:
+            loss = self._average([self._loss(logits, labels) for logits in members])
         return -loss if self.targeted else loss
+
+    def _loss(self, logits: Tensor, labels: Tensor) -> Tensor:
+        loss = F.nll_loss if self.loss == "logit" else F.cross_entropy
+        return loss(logits, labels, reduction="none")
+
+    def _average(self, values: list[Tensor]) -> Tensor:
+        weights = self.weights or (1,) * len(values)
+        if len(weights) != len(values):
+            raise InputError(f"There are {len(weights)} weights for {len(values)} surrogates.")
+        if len(values) == 1:
+            return values[0]
+        terms = [each * (w / sum(weights)) for each, w in zip(values, weights, strict=True)]
+        return torch.stack(terms).sum(0)

@@ -3,30 +3,36 @@
 from typing import Any
 
 from lpaa.attacks.attack import Attack
-from lpaa.attacks.recipes import RECIPES
-from lpaa.attacks.settings import configure
+from lpaa.attacks.part import Part
+from lpaa.attacks.plugins import load_plugin
+from lpaa.attacks.recipes import REGISTRY
+from lpaa.attacks.settings import Recipe, combine
 from lpaa.errors import InputError
 
-REGISTRY = {recipe.name: recipe for recipe in RECIPES}
+
+def get_attack(*pieces: str | Recipe | Part, **settings: Any) -> Attack:
+    """Build an attack from names such as `dim+lpa+pi`, recipes, and parts of your own.
+
+    >>> get_attack("dim+tim", eps=8 / 255) == get_attack(lpaa.DIM, lpaa.TIM, eps=8 / 255)
+    """
+    named = [each for p in pieces for each in (p.split("+") if isinstance(p, str) else [p])]
+    return combine([_recipe(each) for each in named], settings)
 
 
-def get_attack(name: str, /, **settings: Any) -> Attack:
-    """Build an attack from the name that the command line takes, such as `dim+lpa+pi`."""
-    names = [each.strip().lower() for each in name.split("+")]
-    parts: dict[str, Any] = {"views": ()}
-    chosen_by: dict[str, str] = {}
-    for each in names:
-        if each not in REGISTRY:
-            raise InputError(f"No attack is named {each!r}. Choose from: {', '.join(REGISTRY)}.")
-        if names.count(each) > 1:
-            raise InputError(f"{name!r} names {each} twice. Leave one out.")
-        for slot, part in REGISTRY[each].parts.items():
-            if slot == "views":
-                parts[slot] += part
-            elif parts.setdefault(slot, part) != part:
-                raise InputError(
-                    f"{chosen_by[slot]} and {each} cannot be combined: each has its own {slot}, "
-                    "and an attack has only one. Leave one out."
-                )
-            chosen_by[slot] = each
-    return configure(Attack(name="+".join(names), **parts), settings)
+def _recipe(piece: object) -> Recipe:
+    if isinstance(piece, str) and ".py:" in piece:
+        piece = load_plugin(piece.strip())
+    if isinstance(piece, Recipe):
+        return piece
+    if isinstance(piece, Part):
+        return Recipe(type(piece).__name__.lower(), piece)
+    if not isinstance(piece, str):
+        raise InputError(
+            "An attack is made of names, recipes such as lpaa.DIM (not called), and parts such as "
+            f"an instance of an lpaa.View; got {piece!r:.60}."
+        )
+    if (name := piece.strip().lower()) not in REGISTRY:
+        raise InputError(
+            f"No attack is named {name!r}. Give file.py:Part, or one of: {', '.join(REGISTRY)}."
+        )
+    return REGISTRY[name]

@@ -2,28 +2,26 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import Literal, get_args
+from typing import TYPE_CHECKING, Literal, get_args
 
 import torch
 from torch import Tensor
 
+from lpaa.attacks.budget import unit
 from lpaa.attacks.loop import State
-from lpaa.errors import require_choice, require_number
+from lpaa.attacks.part import Part
+from lpaa.errors import InputError, require_choice, require_number
 
-Norm = Literal["mean", "sum"]
+if TYPE_CHECKING:
+    from lpaa.attacks.attack import Attack
+
+Unit = Literal["mean", "sum", "none"]
 
 
-class Rule(ABC):
+class Rule(Part, ABC):
     @abstractmethod
     def __call__(self, state: State, direction: Tensor) -> Tensor:
         """Update the state's momentum and memory, and return the move in units of alpha."""
-
-
-def unit(gradient: Tensor, norm: Norm = "mean") -> Tensor:
-    """Divide each image's gradient by the mean (or sum) of its magnitudes. Zero stays zero."""
-    total = gradient.abs().sum((-3, -2, -1), keepdim=True)
-    size = total / gradient.shape[-3:].numel() if norm == "mean" else total
-    return gradient / torch.where(size > 0, size, 1)
 
 
 @dataclass(frozen=True)
@@ -32,24 +30,53 @@ class Sign(Rule):
 
     def __call__(self, state: State, direction: Tensor) -> Tensor:
         state.momentum = direction
-        return direction.sign()
+        return state.budget.steepest(direction)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Momentum(Rule):
-    """m = decay * m + unit(direction); move along sign(m).
+    """m = decay * m + direction / size; move along sign(m).
 
-    `norm` is a reading of the papers' L1 norm. It never changes the sign, only the size of m,
-    which GMIPI turns into a perturbation.
+    The size is the `mean` or the `sum` of the direction's magnitudes, two readings of the papers'
+    L1 norm that give the same sign; or, with `none`, 1.
     """
 
     decay: float = 1.0
-    norm: Norm = "mean"
+    unit: Unit = "mean"
 
     def __post_init__(self) -> None:
         require_number("decay", self.decay)
-        require_choice("norm", self.norm, get_args(Norm))
+        require_choice("unit", self.unit, get_args(Unit))
 
     def __call__(self, state: State, direction: Tensor) -> Tensor:
-        state.momentum = unit(direction, self.norm).add_(state.momentum, alpha=self.decay)
-        return state.momentum.sign()
+        if self.unit != "none":
+            direction = unit(direction)
+        if self.unit == "sum":
+            direction /= direction.shape[1:].numel()
+        state.momentum = direction.add(state.momentum, alpha=self.decay)
+        return state.budget.steepest(state.momentum)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ShrinkingMomentum(Momentum):
+    """GRA's rule: an element's step shrinks by `shrink` each time its momentum changes sign."""
+
+    shrink: float = 0.94
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_number("shrink", self.shrink, least=0.01, most=1)
+
+    def __call__(self, state: State, direction: Tensor) -> Tensor:
+        before = state.momentum.sign()
+        move = super().__call__(state, direction)
+        # The first step counts as a change from 0, which brings the factor to 1.
+        factor = state.memory.setdefault("shrink", torch.full_like(move, 1 / self.shrink))
+        factor.copy_(torch.where(state.momentum.sign() == before, factor, factor * self.shrink))
+        return move * factor
+
+
+def momentum_of(attack: "Attack", needed_by: str) -> Momentum:
+    if not isinstance(attack.rule, Momentum):
+        raise InputError(f"{needed_by} needs momentum, and {attack.name} keeps none.")
+    return attack.rule

@@ -2,8 +2,8 @@
 
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 import torch
@@ -12,11 +12,14 @@ from torch import Tensor
 
 from lpaa.attacks.keys import Keys
 from lpaa.engine.surrogate import Evaluation
+from lpaa.errors import InputError
 
 if TYPE_CHECKING:
     from lpaa.attacks.attack import Attack
     from lpaa.attacks.loop import Chunk, State
     from lpaa.attacks.samplers import Sampler
+
+Numbers = NDArray[np.int64]
 
 
 @dataclass(frozen=True)
@@ -32,18 +35,40 @@ class Step:
         """Cut image × sample × view into micro-batches."""
         copies = self.attack.views_per_probe
         keys = self.keys.at(type(sampler).__name__)
-        for images, numbers in self.chunk.engine.blocks(len(self.delta), sampler.n * copies):
+        grid = len(self.delta), sampler.n * copies
+        for images, numbers in self.chunk.engine.blocks(*grid, viewed=bool(self.attack.views)):
             samples, copy_numbers = np.divmod(np.array(numbers, np.int64), copies)
             yield Rows(self, images, samples, copy_numbers, keys[images].each(samples[:, None]))
 
-    def mean_gradient(self, sampler: "Sampler") -> Tensor:
-        """Each image's mean gradient over the sampler's probes and the attack's views."""
+    def mean_gradient(
+        self, sampler: "Sampler", gradient_at: Callable[["Rows", Tensor], Tensor] | None = None
+    ) -> Tensor:
+        """Each image's mean gradient over the sampler's probes and the attack's views.
+
+        `gradient_at(rows, points)` replaces the plain gradient at the probes.
+        """
         total = torch.zeros_like(self.delta)
         for rows in self.rows(sampler):
-            gradient = sampler.pull_back(rows, rows.evaluate(sampler(rows)).gradient)
+            gradient = sampler.pull_back(rows, (gradient_at or Rows.gradient)(rows, sampler(rows)))
             total[rows.index] += gradient[0] if len(gradient) == 1 else gradient.sum(0)
         count = sampler.n * self.attack.views_per_probe
         return total if count == 1 else total.div_(count)
+
+    def evaluate(
+        self, points: Tensor, image: Numbers, through: Callable[[Tensor], Tensor] | None = None
+    ) -> Evaluation:
+        """The loss of the images numbered `image`, one per point, and its gradient.
+
+        The surrogate sees `through(points)`, which may be any differentiable map.
+        """
+        labels = self.chunk.labels[on_device(image, points)]
+        if through is None:
+            return self.chunk.engine.evaluate(points.detach(), labels)
+        with torch.enable_grad():
+            points = points.detach().requires_grad_()
+            viewed = through(points)
+        loss, outer = self.chunk.engine.evaluate(viewed.detach(), labels)
+        return Evaluation(loss, torch.autograd.grad(viewed, points, outer)[0])
 
 
 @dataclass(frozen=True)
@@ -56,9 +81,9 @@ class Rows:
     step: Step
     index: slice
     """Which B of the step's images these are."""
-    samples: NDArray[np.int64]
+    samples: Numbers
     """(S,) The number of each row's sample."""
-    copies: NDArray[np.int64]
+    copies: Numbers
     """(S,) The number of each row's view of that sample."""
     keys: Keys
     """(S, B) One key per sample, shared by all its views."""
@@ -71,50 +96,68 @@ class Rows:
     def delta(self) -> Tensor:
         return self.step.delta[self.index]
 
-    def evaluate(
-        self, points: Tensor, through: Callable[[Tensor], Tensor] | None = None
-    ) -> Evaluation:
+    def gradient(self, points: Tensor) -> Tensor:
+        return self.evaluate(points).gradient
+
+    def evaluate(self, points: Tensor) -> Evaluation:
         """The loss at the points, and its gradient there, through the attack's views.
 
-        `through` replaces the views with any differentiable map of flat (S·B, C, H, W) points.
+        The views' draws are the same at every call.
         """
         grid = self.keys.states.shape
         flat = points.expand(*grid, *self.images.shape[1:]).flatten(0, 1)
-        if through is None and not self.step.attack.views:
-            loss, gradient = self.evaluate_flat(flat)
-        else:
-            with torch.enable_grad():
-                flat = flat.detach().requires_grad_()
-                viewed = (through or self.view)(flat)
-            loss, outer = self.evaluate_flat(viewed)
-            (gradient,) = torch.autograd.grad(viewed, flat, outer)
+        through = self._view if self.step.attack.views else None
+        loss, gradient = self.step.evaluate(flat, self._image_numbers, through)
         return Evaluation(loss.unflatten(0, grid), gradient.unflatten(0, grid))
 
-    def evaluate_flat(self, points: Tensor) -> Evaluation:
-        """The surrogate's own answer at (S·B, C, H, W) points, with no view."""
-        labels = self.step.chunk.labels[self.index].repeat(len(self.samples))
-        return self.step.chunk.engine.evaluate(points.detach(), labels)
+    @property
+    def _image_numbers(self) -> Numbers:
+        return np.tile(np.arange(self.index.start, self.index.stop), len(self.samples))
 
-    def view(self, points: Tensor) -> Tensor:
-        """Pass flat points through the attack's views. The draws are the same at every call."""
-        attack = self.step.attack
-        keys = self.keys.at("view").each(self.copies[:, None]).flatten()
+    def _view(self, points: Tensor) -> Tensor:
+        attack, probe = self.step.attack, self.keys.flatten()
+        numbers = self.copies.repeat(len(self.images))
+        keys = probe.at("view").each(numbers)
         if attack.one_view:
             choices = math.prod(view.copies for view in attack.views)
-            numbers = (keys.at("copy").on_host().uniform() * choices).long().numpy()
-        else:
-            numbers = self.copies.repeat(len(self.images))
+            numbers = keys.at("copy").integers(choices)
         for position, view in enumerate(attack.views):
             numbers, copy = np.divmod(numbers, view.copies)
-            points = view(points, Draw(keys.at(position), copy, self))
+            draw = Draw(keys.at(position), probe.at(position), copy, self._image_numbers, self.step)
+            shape, points = points.shape, view(points, draw)
+            if points.shape != shape or not points.requires_grad:
+                raise InputError(
+                    f"The view {type(view).__name__} must return its points' shape, "
+                    f"{tuple(shape)}, by operations that PyTorch can differentiate."
+                )
         return points
 
 
 @dataclass(frozen=True)
 class Draw:
-    """What a view needs to transform each of its flat points in that point's own way."""
+    """What a view needs to transform each of its N flat points in that point's own way."""
 
     keys: Keys
-    copy: NDArray[np.int64]
-    """Which of the view's `copies` each point is."""
-    rows: Rows
+    """(N,) Each point's own."""
+    shared_keys: Keys
+    """(N,) Equal for all copies of one probe."""
+    copy: Numbers
+    """(N,) Which of the view's `copies` each point is."""
+    image: Numbers
+    """(N,) Which of the step's images it belongs to."""
+    step: Step
+
+    def __getitem__(self, index: Numbers) -> Self:
+        arrays = ("keys", "shared_keys", "copy", "image")
+        return replace(self, **{name: getattr(self, name)[index] for name in arrays})
+
+    def at(self, *purpose: object) -> Self:
+        return replace(self, keys=self.keys.at(*purpose))
+
+
+def on_device(values: Any, like: Tensor) -> Tensor:
+    """Host values on the device of `like` and, unless whole numbers or switches, in its dtype."""
+    tensor = torch.as_tensor(values)
+    if tensor.is_floating_point():
+        tensor = tensor.to(like.dtype)
+    return tensor.to(like.device, non_blocking=True)

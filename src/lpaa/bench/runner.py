@@ -6,6 +6,7 @@ import platform
 import time
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Executor, ThreadPoolExecutor
+from dataclasses import replace
 from datetime import UTC, datetime
 from functools import partial
 from importlib.metadata import version
@@ -17,6 +18,7 @@ from torch import Tensor, nn
 
 import lpaa
 from lpaa.attacks.attack import Attack
+from lpaa.attacks.pool import Pool
 from lpaa.bench import preflight, resume
 from lpaa.bench.progress import progress_bar
 from lpaa.data.dataset import Dataset, load_data
@@ -31,6 +33,7 @@ from lpaa.models.loading import Models, load_model, resolve_device, resolve_mode
 log = logging.getLogger("lpaa")
 
 _LARGEST_SIZE = 4096
+_POOL_SIZE = 100
 
 
 def run_attack(
@@ -59,6 +62,8 @@ def run_attack(
     models = [load_model(each, on) if isinstance(each, str) else each for each in named]
     shape = _attacked_size(models[0], size)
     read = partial(read_image, size=shape, fit=fit)
+    if attack.partners_needed and attack.pool is None:
+        attack = replace(attack, pool=_pool_from(data, read))
     settings = {
         "attack": attack.describe(),
         "surrogates": [_describe(model) for model in models],
@@ -84,6 +89,9 @@ def run_attack(
     preflight.check_numbering(data, models[0], read)
     if only_correct:
         data = preflight.correctly_classified(data, models, read, progress=progress)
+    attack.check_pool(data.labels, data.ids, (3, *shape))
+    if attack.objective.derivatives or attack.objective.weights:
+        engine.try_objective()
 
     with run.locked():
         manifest = run.manifest()
@@ -127,9 +135,7 @@ def _check_request(
     require_choice("fit", fit, FITS)
     require_choice("precision", precision, PRECISIONS)
     if size is not None:
-        require_count("size", size)
-        if size > _LARGEST_SIZE:
-            raise InputError(f"size may be at most {_LARGEST_SIZE}; got {size}.")
+        require_count("size", size, most=_LARGEST_SIZE)
     if budget_in_levels(attack.eps) == 0:
         raise InputError(
             f"A budget of {attack.eps * 255:.3g}/255 cannot change an 8-bit file. "
@@ -140,6 +146,14 @@ def _check_request(
     if attack.targeted:
         _ = data.targets
     preflight.check_files(data)
+
+
+def _pool_from(data: Dataset, read: Callable[[Path], Tensor]) -> Pool:
+    """The same images whichever part of the data set is attacked, and whatever the seed."""
+    sample = data.whole().sample(_POOL_SIZE)
+    with ThreadPoolExecutor() as files:
+        pixels = torch.stack(list(files.map(read, [item.path for item in sample])))
+    return Pool(pixels / 255, sample.labels, sample.ids)
 
 
 def _attacked_size(model: nn.Module, size: int | None) -> tuple[int, int]:
@@ -192,7 +206,7 @@ def _attack_chunks(
             labels = chunk.targets if attack.targeted else chunk.labels
             pixels = clean.to(engine.device)
             adversarial = attack.perturb(engine, pixels.to(engine.dtype) / 255, labels, chunk.ids)
-            levels = to_levels(adversarial, pixels, attack.eps).cpu()
+            levels = to_levels(adversarial, pixels, attack.eps, attack.norm).cpu()
             cost = engine.gradients - gradients, round(time.perf_counter() - started, 3)
             if saving:
                 saving.result()

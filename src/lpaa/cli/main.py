@@ -11,8 +11,8 @@ import typer
 from typer import Argument, Option
 
 import lpaa
-from lpaa.cli.values import parse_settings
 from lpaa.errors import InputError, require_choice, require_count
+from lpaa.values import parse_settings
 
 log = logging.getLogger("lpaa")
 app = typer.Typer(
@@ -57,7 +57,8 @@ def attack(
     data: Annotated[Path, Argument(metavar="DATA", help="A folder with images/ and a label file.")],
     out: Annotated[Path, Option(metavar="DIR", help="The run folder. Run again to go on.")],
     attack: Annotated[
-        str, Option(metavar="NAME", help="From `lpaa list attacks`; join names with +.")
+        str,
+        Option(metavar="NAME", help="From `lpaa list attacks`, or file.py:Part. Join them with +."),
     ] = "lpaa",
     surrogate: Annotated[
         list[str] | None,
@@ -72,7 +73,13 @@ def attack(
         int | None, Option(metavar="0|1", help="The label file's number for the first class.")
     ] = None,
     eps: Annotated[
-        str | None, Option(metavar="LEVELS/255", help="The L∞ budget.", show_default="16/255")
+        str | None, Option(metavar="LEVELS/255", help="The budget.", show_default="16/255")
+    ] = None,
+    norm: Annotated[
+        str | None,
+        Option(
+            metavar="linf|l2", help="With l2, --eps is a length such as 10.", show_default="linf"
+        ),
     ] = None,
     set_: Annotated[
         list[str] | None, Option("--set", metavar="NAME=VALUE", help="A setting, such as steps=10.")
@@ -103,7 +110,7 @@ def attack(
     device: Device = "auto",
 ) -> None:
     """Make adversarial images on a surrogate, and save them in a run folder."""
-    settings = parse_settings(set_ or [], eps=eps, seed=seed, targeted=targeted or None)
+    settings = parse_settings(set_ or [], eps=eps, norm=norm, seed=seed, targeted=targeted or None)
     if limit is not None and sample is not None:
         raise InputError("--limit and --sample both choose the images. Give one of them.")
     recipe = lpaa.get_attack(attack, **settings)
@@ -133,8 +140,14 @@ def attack(
 @app.command()
 def score(
     folder: Annotated[Path, Argument(metavar="DIR", help="A run folder from `lpaa attack`.")],
-    target: Annotated[list[str], Option(metavar="MODEL", help="A timm name. Repeat it for more.")],
+    target: Annotated[
+        list[str] | None, Option(metavar="MODEL", help="A timm name. Repeat it for more.")
+    ] = None,
     more_targets: Annotated[list[str] | None, Argument(metavar="[MODEL]...", hidden=True)] = None,
+    defense: Annotated[
+        list[str] | None,
+        Option(metavar="NAME", help="From `lpaa list defenses`, or none. Repeat it for more."),
+    ] = None,
     json_: Annotated[bool, Option("--json", help="Print JSON instead of a table.")] = False,
     device: Device = "auto",
 ) -> None:
@@ -142,7 +155,8 @@ def score(
     from lpaa.bench.scoring import summarise
     from lpaa.cli.tables import print_scores
 
-    summary = summarise(folder, target + (more_targets or []), device=device, progress=True)
+    targets = (target or []) + (more_targets or [])
+    summary = summarise(folder, targets, defenses=defense, device=device, progress=True)
     if json_:
         print(json.dumps(summary, indent=2))
     else:
@@ -155,12 +169,12 @@ def list_(
 ) -> None:
     """List what can be named on the command line."""
     require_choice("What to list", kind, ("attacks", "defenses", "suites"))
-    if kind == "attacks":
-        from lpaa.cli.tables import print_attacks
-
-        print_attacks()
+    if kind == "suites":
+        log.info("This version of lpaa has no suites.")
     else:
-        log.info("This version of lpaa has no %s.", kind)
+        from lpaa.cli.tables import print_list
+
+        print_list(kind)
 
 
 class _StandardError(logging.Handler):

@@ -38,11 +38,14 @@ def _rate(rate: float | None, interval: tuple[float, float] | None, counts: str 
 def print_scores(summary: dict[str, Any]) -> None:
     console, images, targets = _console(), summary["images"], summary["targets"]
     planned = f" of {summary['images_planned']}" if images < summary["images_planned"] else ""
+    budget, change = f"{summary['eps'] * 255:.4g}/255", f"{summary['max_change']} levels"
+    if summary["norm"] == "l2":
+        budget, change = f"{summary['eps']:g} in L2", f"{summary['max_l2']:.4g} in L2 and {change}"
     console.print(
         f"{'Targeted ' * summary['targeted']}{summary['attack']} from "
-        f"{' + '.join(summary['surrogates'])}, budget {summary['eps'] * 255:.4g}/255\n"
+        f"{' + '.join(summary['surrogates'])}, budget {budget}\n"
         f"{images}{planned} images, {summary['gradients_per_image']:g} gradients per image, "
-        f"largest change {summary['max_change']} levels\n"
+        f"largest change {change}\n"
     )
     table = _table(
         "Target",
@@ -51,53 +54,47 @@ def print_scores(summary: dict[str, Any]) -> None:
         "Success on\nall images",
         numbers=3,
     )
-    for row in targets:
-        table.add_row(
-            row["model"] + " *" * row["white_box"],
-            f"{row['clean_accuracy']:.1%}",
-            _rate(row["success"], row["interval"], f"{row['fooled']}/{row['clean_correct']}"),
-            _rate(row["success_all"], row["interval_all"], f"{row['fooled_all']}/{images}"),
-        )
-    if summary["mean_black_box_all"] is not None:
-        table.add_row(
-            "Black-box mean",
-            "",
-            _rate(summary["mean_black_box"], summary["mean_interval"]),
-            _rate(summary["mean_black_box_all"], summary["mean_interval_all"]),
-            style="bold",
-        )
+    for means in summary["defenses"]:
+        if len(summary["defenses"]) > 1 or means["defense"]:
+            table.add_section()
+            table.add_row(f"Defence: {means['defense'] or 'none'}", style="italic")
+        for row in targets:
+            if row["defense"] == means["defense"]:
+                table.add_row(
+                    row["model"] + " *" * row["white_box"],
+                    f"{row['clean_accuracy']:.1%}",
+                    _rate(
+                        row["success"], row["interval"], f"{row['fooled']}/{row['clean_correct']}"
+                    ),
+                    _rate(row["success_all"], row["interval_all"], f"{row['fooled_all']}/{images}"),
+                )
+        if means["mean_black_box_all"] is not None:
+            table.add_row(
+                "Black-box mean",
+                "",
+                _rate(means["mean_black_box"], means["mean_interval"]),
+                _rate(means["mean_black_box_all"], means["mean_interval_all"]),
+                style="bold",
+            )
     console.print(table)
     console.print("\nBrackets hold 95% intervals, in percent.")
     if any(row["white_box"] for row in targets):
         console.print("* White box: a surrogate of this run, left out of the mean.")
-    for row in targets:
-        if row["resized_to"]:
-            height, width = row["resized_to"]
-            console.print(
-                f"{row['model']} resizes clean and adversarial images to {height}×{width}."
-            )
+    for model, size in {row["model"]: row["resized_to"] for row in targets}.items():
+        if size:
+            console.print(f"{model} resizes clean and adversarial images to {size[0]}×{size[1]}.")
 
 
-def print_attacks() -> None:
-    from lpaa.attacks.registry import REGISTRY
-    from lpaa.attacks.settings import settings_of
+def print_list(kind: str) -> None:
+    from lpaa.catalogue import CATALOGUES
 
-    shared = settings_of(REGISTRY["ifgsm"]())
-    table = _table("Name", "Method", "Paper", "Settings", "Gradients", numbers=1)
-    for name, recipe in REGISTRY.items():
-        attack = recipe()
-        own = [
-            f"{setting}={f'{value:g}' if isinstance(value, float) else str(value).lower()}"
-            for setting, value in settings_of(attack).items()
-            if setting not in shared
-        ]
-        table.add_row(name, recipe.summary, recipe.paper, " ".join(own), str(attack.cost))
+    catalogue = CATALOGUES[kind]()
+    table = _table(*catalogue.headers, numbers=int(kind == "attacks"))
+    for row in catalogue.rows:
+        table.add_row(*row)
     console = _console()
     console.print(table)
-    console.print(
-        "\nGradients are per image. All take eps, steps, alpha, seed, targeted and init as well.\n"
-        "Join names with +, as in dim+lpa+pi. What a name leaves open is as in mifgsm."
-    )
+    console.print(f"\n{catalogue.note}")
 
 
 def print_demo(demo: "Demo") -> None:

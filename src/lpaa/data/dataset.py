@@ -56,6 +56,8 @@ class Dataset:
     layout: str
     label_base: int
     label_base_stated: bool
+    all_items: tuple[Item, ...]
+    """The label file's, whichever of them have been chosen."""
 
     def __len__(self) -> int:
         return len(self.items)
@@ -98,6 +100,9 @@ class Dataset:
         require_count("sample", count)
         ranked = sorted(self.ids, key=lambda id_: hashlib.sha256(f"{seed}/{id_}".encode()).digest())
         return self.only(set(ranked[:count]))
+
+    def whole(self) -> Self:
+        return replace(self, items=self.all_items)
 
     def only(self, ids: set[str]) -> Self:
         return replace(self, items=tuple(item for item in self if item.id in ids))
@@ -142,9 +147,8 @@ def load_data(
                 raise InputError(f"{item.id!r} is on line {earlier.line} too. Keep one, or rename")
         except InputError as error:
             raise InputError(f"{label_file}, line {line}: {error}.") from None
-    return Dataset(
-        tuple(items.values()), label_file, layout.name, layout.base, label_base is not None
-    )
+    listed = tuple(items.values())
+    return Dataset(listed, label_file, layout.name, layout.base, label_base is not None, listed)
 
 
 def _find_label_file(folder: Path) -> Path:

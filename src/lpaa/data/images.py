@@ -59,7 +59,19 @@ def budget_in_levels(eps: float) -> int:
     return int(eps * 255 + 1e-4)  # 16 / 255 * 255 may fall just short of 16
 
 
-def to_levels(adversarial: Tensor, clean: Tensor, eps: float) -> Tensor:
-    """Round [0, 1] images to 8 bits, then hold them within the budget of 8-bit `clean`."""
+def to_levels(adversarial: Tensor, clean: Tensor, eps: float, norm: str = "linf") -> Tensor:
+    """Round [0, 1] images to 8 bits, and hold them within the budget of 8-bit `clean`."""
     budget, clean = budget_in_levels(eps), clean.to(adversarial)
+    if norm == "l2":
+        return (clean + _rounded_within(adversarial * 255 - clean, eps * 255)).to(torch.uint8)
     return (adversarial * 255).round_().clamp_(clean - budget, clean + budget).to(torch.uint8)
+
+
+def _rounded_within(change: Tensor, length: float) -> Tensor:
+    """Rounding lengthens a change, so bisect for the largest share of it that stays in the ball."""
+    fits = change.new_zeros(len(change), 1, 1, 1)
+    for halvings in range(24):
+        trial = (fits + 0.5**halvings).clamp_(max=1)
+        squares = (change * trial).round_().long().square_().sum((1, 2, 3), keepdim=True)
+        fits = torch.where(squares <= int(length**2), trial, fits)
+    return (change * fits).round_()

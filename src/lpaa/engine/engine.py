@@ -72,9 +72,19 @@ class Engine:
         fast = self._path is not None
         return self._batch_size or paths.micro_batch(self.device, self._shape, fast=fast)
 
-    def blocks(self, images: int, rows_each: int) -> Iterator[tuple[slice, range]]:
+    def try_objective(self) -> None:
+        """Raise now what the first gradient would: the objective may not suit the models."""
+        point = probe_images(self._shape)[:1].to(self.device, self.dtype)
+        with own_autograd_state(self.device):
+            self._exact(point.clone(), torch.zeros(1, dtype=torch.long, device=self.device))
+
+    def blocks(
+        self, images: int, rows_each: int, *, viewed: bool = False
+    ) -> Iterator[tuple[slice, range]]:
         """Cover an images × rows grid with rectangles of about equal size that fit a batch."""
         limit = self.batch_size
+        if viewed:
+            limit = int(min(limit, paths.viewed_batch(self.device, self._shape)))
         for block in _even_parts(images, limit):
             for rows in _even_parts(rows_each, limit // len(block)):
                 yield slice(block.start, block.stop), rows
@@ -120,6 +130,7 @@ class Engine:
         log.info("Out of memory on %s. Going on with batches of %d.", self.device, batch_size)
         self._batch_size = batch_size
         if self._path:
+            self._surrogate = None
             self._cache.programs.clear()
 
 

@@ -22,7 +22,7 @@ from lpaa.engine.rewrite import rewrite
 from lpaa.engine.surrogate import Evaluation, Objective, Surrogate, Unsupported, differentiate
 from lpaa.engine.trace import trace
 from lpaa.engine.workers import Workers
-from lpaa.errors import first_line
+from lpaa.errors import InputError, first_line
 
 log = logging.getLogger("lpaa")
 
@@ -45,9 +45,13 @@ class Fast:
     ) -> None:
         self._models, self._objective, self._path = models, objective, path
         self._exact, self._cache = exact, cache
+        self._sizes: set[int] = set()
 
     def __call__(self, points: Tensor, labels: Tensor) -> Evaluation:
         rows = rows_per_program(self._path, points)
+        if len(self._sizes) == _PROGRAMS_KEPT:  # ever new sizes would mean ever new builds
+            rows = min((size for size in self._sizes if size >= rows), default=max(self._sizes))
+        self._sizes.add(rows)
         return self._run(self._program(rows, points), rows, points, labels)
 
     def _run(self, program: Runnable, rows: int, points: Tensor, labels: Tensor) -> Evaluation:
@@ -81,7 +85,7 @@ class Fast:
                 programs.popitem(last=False)
             try:
                 programs[key] = self._build(rows, like)
-            except torch.OutOfMemoryError:
+            except (torch.OutOfMemoryError, InputError):
                 raise
             except Exception as error:
                 # A model can fail under tracing in any way at all, and still run as it is.

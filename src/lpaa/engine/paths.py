@@ -111,6 +111,11 @@ def micro_batch(device: torch.device, shape: torch.Size, *, fast: bool) -> int:
     return _usual_images_in(min(16, 2 * torch.get_num_threads()), shape)
 
 
+def viewed_batch(device: torch.device, shape: torch.Size) -> float:
+    """The most rows that go through views at once. Past it, each temporary is fresh pages."""
+    return _usual_images_in(4 * worker_count(), shape) if device.type == "cpu" else math.inf
+
+
 def chunk_size(device: torch.device, shape: torch.Size) -> int:
     """Images to attack together: enough that one probe of each fills the device."""
     if device.type == "cpu":

@@ -29,14 +29,17 @@ class Classifier(nn.Module):
         self.register_buffer("std", torch.tensor(std)[:, None, None])
 
     def forward(self, images: Tensor) -> Tensor:
-        height, width = images.shape[-2:]
-        if (height, width) != self.size:
-            shrinks = height > self.size[0] or width > self.size[1]
-            # The CPU has no 16-bit antialiasing.
-            precise = images.to(torch.promote_types(images.dtype, torch.float32))
-            resized = F.interpolate(precise, self.size, mode="bilinear", antialias=shrinks)
-            images = resized.to(images.dtype)
-        return self.network((images - self.mean) / self.std)
+        return self.network((resized(images, self.size) - self.mean) / self.std)
+
+
+def resized(images: Tensor, size: Sequence[int]) -> Tensor:
+    height, width = images.shape[-2:]
+    if (height, width) == tuple(size):
+        return images
+    shrinks = height > size[0] or width > size[1]
+    # The CPU has no 16-bit antialiasing.
+    precise = images.to(torch.promote_types(images.dtype, torch.float32))
+    return F.interpolate(precise, tuple(size), mode="bilinear", antialias=shrinks).to(images.dtype)
 
 
 def name_of(model: nn.Module) -> str:

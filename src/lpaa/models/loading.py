@@ -39,7 +39,9 @@ def load_model(name: str, device: str | torch.device = "cpu") -> Classifier:
 def resolve_models(models: Models, role: str) -> list[str | nn.Module]:
     """Check every name before any is loaded. A model that is given twice counts once."""
     given = [models] if isinstance(models, str | nn.Module) else list(models)
-    if not given or not all(isinstance(each, str | nn.Module) for each in given):
+    if not given:
+        raise InputError(f"Name a {role}, such as --{role} resnet18.a1_in1k.")
+    if not all(isinstance(each, str | nn.Module) for each in given):
         raise InputError(
             f"A {role} must be a model's name or a torch.nn.Module; got {given!r:.60}."
         )

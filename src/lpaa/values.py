@@ -8,8 +8,12 @@ _WORDS = {"true": True, "false": False, "none": None}
 
 
 def parse_value(text: str) -> Any:
-    """A switch, a whole number, a decimal, a fraction such as 1.6/255, or else the text itself."""
+    """A switch, a whole number, a decimal, a fraction such as 1.6/255, numbers with commas
+    between them, or else the text itself."""
     text = text.strip()
+    if "," in text:
+        numbers = tuple(map(parse_value, text.split(",")))
+        return numbers if all(isinstance(each, int | float) for each in numbers) else text
     if text.lower() in _WORDS:
         return _WORDS[text.lower()]
     numerator, slash, denominator = text.partition("/")
@@ -29,7 +33,7 @@ def parse_settings(assignments: list[str], **options: Any) -> dict[str, Any]:
         name, equals, text = assignment.partition("=")
         name = name.strip().replace("-", "_")
         if not equals:
-            raise InputError(f"--set takes NAME=VALUE, such as steps=10; got {assignment!r}.")
+            raise InputError(f"A setting is NAME=VALUE, such as steps=10; got {assignment!r}.")
         if name in settings:
             raise InputError(f"{name} is given twice. Give it once.")
         settings[name] = parse_value(text)

@@ -1,25 +1,21 @@
-"""Changed derivatives: the surrogate's logits stay as they are, and its backward pass does not."""
+"""A ReLU whose derivative is smooth."""
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from lpaa.attacks.derivatives import Derivative
 from lpaa.errors import require_number
 
 
-class Derivative(Protocol):
-    def __call__(self) -> AbstractContextManager[Any]:
-        """A context in which a model's forward pass records the changed derivative."""
-
-
 @dataclass(frozen=True, kw_only=True)
-class SmoothReLU:
+class SmoothReLU(Derivative):
     """ReLU's derivative becomes sigmoid(sharpness * h / std(h)), with std per image and layer.
 
     The idea of a smoothed derivative is BPA's (Wang, Tong and He, NeurIPS 2023).
@@ -30,8 +26,11 @@ class SmoothReLU:
     def __post_init__(self) -> None:
         require_number("sharpness", self.sharpness)
 
-    def __call__(self) -> AbstractContextManager[Any]:
-        return _SwapReLU(self.sharpness)
+    @contextmanager
+    def __call__(self, models: Sequence[nn.Module]) -> Iterator[None]:
+        with _SwapReLU(self.sharpness) as mode:
+            yield
+        self.require(mode.found, "ReLUs")
 
 
 class _SwapReLU(TorchFunctionMode):
@@ -39,16 +38,16 @@ class _SwapReLU(TorchFunctionMode):
 
     def __init__(self, sharpness: float) -> None:
         super().__init__()
-        self.sharpness = sharpness
+        self.sharpness, self.found = sharpness, False
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
-        if func in (F.relu, torch.relu, Tensor.relu) and args:
-            return _SmoothReLU.apply(args[0], self.sharpness, kwargs.get("inplace", False))
-        if func in (torch.relu_, Tensor.relu_) and args:
-            return _SmoothReLU.apply(args[0], self.sharpness, True)
+        in_place = func in (torch.relu_, Tensor.relu_)
+        if args and (in_place or func in (F.relu, torch.relu, Tensor.relu)):
+            self.found = True
+            return _SmoothReLU.apply(args[0], self.sharpness, kwargs.get("inplace", in_place))
         return func(*args, **kwargs)
 
 

@@ -1,0 +1,40 @@
+"""Filters change the estimator's direction before the rule takes it."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from lpaa.attacks.part import Part
+from lpaa.errors import InputError, require_count
+
+
+class Filter(Part, ABC):
+    @abstractmethod
+    def __call__(self, direction: Tensor) -> Tensor:
+        """Change (B, C, H, W) directions, each on its own."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class GaussianBlur(Filter):
+    """TIM: a zero-padded Gaussian that spans ±3 standard deviations in `kernel` pixels."""
+
+    kernel: int = 15
+
+    def __post_init__(self) -> None:
+        require_count("kernel", self.kernel, least=3)
+        if self.kernel % 2 == 0:
+            raise InputError(f"kernel must be odd, so that it has a centre; got {self.kernel}.")
+
+    def __call__(self, direction: Tensor) -> Tensor:
+        height, width = direction.shape[-2:]
+        return self._band(height, direction) @ direction @ self._band(width, direction)
+
+    def _band(self, side: int, like: Tensor) -> Tensor:
+        reach = self.kernel // 2
+        taps = torch.linspace(-3, 3, self.kernel, dtype=like.dtype, device=like.device)
+        taps = taps.square().div(-2).softmax(0)
+        pixels = torch.arange(side, device=like.device)
+        distance = (pixels[:, None] - pixels).abs()
+        return taps[(reach - distance).clamp(min=0)] * (distance <= reach)

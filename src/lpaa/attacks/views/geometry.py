@@ -1,0 +1,81 @@
+"""Linear maps of (N, C, H, W) points, with a geometry of its own for each point."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from lpaa.attacks.step import on_device
+
+Taps = tuple[Tensor, Tensor]
+"""Pixels to read, and their weights, on the last axis."""
+
+
+def pixels(side: int, like: Tensor) -> Tensor:
+    return torch.arange(side, dtype=like.dtype, device=like.device)
+
+
+def separable(points: Tensor, vertical: Tensor, horizontal: Tensor) -> Tensor:
+    """Apply one (side, side) matrix per point along each axis."""
+    return vertical[:, None] @ (points.flatten(1, 2) @ horizontal.mT).view_as(points)
+
+
+def bilinear_taps(new_pixels: Tensor, old: float | Tensor, new: float | Tensor) -> Taps:
+    """The two old pixels that each new pixel reads when a side is resized, without antialiasing."""
+    position = ((new_pixels + 0.5) * old / new - 0.5).clamp(max=old - 1).clamp(min=0)
+    before = position.floor()
+    after = (before + 1).clamp(max=old - 1)
+    share = position - before
+    return torch.stack([before, after], -1), torch.stack([1 - share, share], -1)
+
+
+def matrices(at: Tensor, weights: Tensor) -> Tensor:
+    """(N, side, ...) taps as (N, side, side) matrices."""
+    result = weights.new_zeros(*at.shape[:2], at.shape[1])
+    # One tap at a time: taps can coincide, and a GPU adds coinciding ones in any order.
+    taps = zip(at.long().flatten(2).unbind(2), weights.flatten(2).unbind(2), strict=True)
+    for pixel, weight in taps:
+        result.scatter_add_(2, pixel[..., None], weight[..., None])
+    return result
+
+
+def cosine_basis(pixel: Tensor, length: int | Tensor) -> Tensor:
+    """The orthonormal DCT-II, frequency by pixel, for (..., side) positions in their pieces."""
+    frequency, length = pixel[..., None], torch.as_tensor(length).to(pixel)[..., None]
+    scale = ((2 - (frequency == 0).to(pixel)) / length).sqrt()
+    return ((pixel[..., None, :] + 0.5) * (frequency * torch.pi / length)).cos_().mul_(scale)
+
+
+def take(points: Tensor, index: Tensor) -> Tensor:
+    """Each pixel from the flat position in (N, H, W) `index`."""
+    flat = index.flatten(1)[:, None].expand(-1, points.shape[1], -1)
+    return points.flatten(2).gather(2, flat).view_as(points)
+
+
+def sample(points: Tensor, y: Tensor, x: Tensor) -> Tensor:
+    """Read bilinearly at pixel positions that broadcast to (N, H, W). Outside is black."""
+    height, width = points.shape[2:]
+    grid = torch.broadcast_tensors((2 * x + 1) / width - 1, (2 * y + 1) / height - 1)
+    return F.grid_sample(points, torch.stack(grid, -1), align_corners=False)
+
+
+def turned(y: Tensor, x: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
+    """Where pixels at these offsets from the centre read, in an anticlockwise rotation."""
+    return (x * sin).addcmul(y, cos), (x * cos).addcmul(y, sin, value=-1)
+
+
+def rotate(points: Tensor, degrees: Tensor, *, nearest: bool) -> Tensor:
+    """Rotate anticlockwise about the centre, keeping the size and filling with black."""
+    height, width = points.shape[2:]
+    angle = degrees.double().deg2rad()[:, None, None]
+    # Rounded, so that a quarter turn is exact.
+    cos, sin = (on_device(each.round(decimals=15), points) for each in (angle.cos(), angle.sin()))
+    middle_y, middle_x = (height - 1) / 2, (width - 1) / 2
+    offsets = pixels(height, points)[:, None] - middle_y, pixels(width, points) - middle_x
+    y, x = turned(*offsets, cos, sin)
+    y, x = y.add_(middle_y), x.add_(middle_x)
+    return sample(points, y.round_(), x.round_()) if nearest else sample(points, y, x)
+
+
+def per_point(values: Tensor, like: Tensor) -> Tensor:
+    """(N,) host values, ready to broadcast against (N, C, H, W) points."""
+    return on_device(values, like)[:, None, None, None]

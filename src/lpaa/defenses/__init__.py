@@ -1,0 +1,41 @@
+"""Defences, which stand in front of a target. The attack never sees them."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import fields
+from typing import Any, ClassVar
+
+from torch import Tensor, nn
+
+from lpaa.engine.callers_model import logits_of
+
+
+class Defense(ABC):
+    """As a frozen dataclass, its fields are its settings."""
+
+    __dataclass_fields__: ClassVar[dict[str, Any]]
+    name: ClassVar[str]
+    summary: ClassVar[str]
+    paper: ClassVar[str]
+
+    @abstractmethod
+    def __call__(self, images: Tensor, ids: Sequence[str]) -> Tensor:
+        """Change (N, C, H, W) images in [0, 1]. Their ids key any random draws."""
+
+    def logits(self, model: nn.Module, images: Tensor, ids: Sequence[str]) -> Tensor:
+        return logits_of(model(self(images, ids)))
+
+    @property
+    def own_classifier(self) -> nn.Module | None:
+        """If it has one, the defence is scored with that, and not in front of each target."""
+        return None
+
+    @property
+    def label(self) -> str:
+        """Its name, with the settings that differ from the defaults."""
+        changed = [
+            f"{field.name}={getattr(self, field.name)}"
+            for field in fields(self)
+            if getattr(self, field.name) != field.default
+        ]
+        return f"{self.name}:{','.join(changed)}" if changed else self.name
