@@ -1,0 +1,1 @@
+"""Timings and success checks. `python -m benchmarks --help` runs them."""

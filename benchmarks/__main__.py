@@ -1,0 +1,92 @@
+"""Measure what this machine has no result for yet, then write the docs' tables."""
+
+import argparse
+from pathlib import Path
+
+import torch
+
+import lpaa
+from benchmarks import attacks, scaling, speed, strength
+from benchmarks.pages import write_pages
+from benchmarks.results import Results, machine_name
+from lpaa.data.dataset import Dataset
+from lpaa.models.loading import resolve_device
+
+
+def _speed(results: Results, data: Dataset, device: torch.device, options) -> None:
+    for label, name in speed.MODELS.items():
+        results.measure("speed", label, speed.measure, name, data, device, options.random_weights)
+
+
+def _scaling(results: Results, data: Dataset, device: torch.device, options) -> None:
+    def measure(name: str, *call: object) -> None:
+        results.measure("scaling", name, scaling.in_new_process, *call)
+
+    for count in scaling.COUNTS:
+        measure(f"python {count}", scaling.python, options.data, count, device, "mifgsm", {})
+        measure(f"command {count}", scaling.command_line, options.data, count, device)
+    measure("many probes", scaling.python, options.data, 4, device, "lpa", {"n": 100, "steps": 1})
+    measure("outside model", scaling.outside_model, options.data, device)
+    measure("help", scaling.help_seconds)
+
+
+def _paths(results: Results, data: Dataset, device: torch.device, options) -> None:
+    def compare(path: str) -> dict:
+        runs = (
+            strength.make_run(lpaa.DIM(), p, data, device, options.work) for p in (path, "fp32")
+        )
+        return strength.compare(*runs, device)
+
+    for path in strength.default_paths(device):
+        results.measure("paths", path, compare, path)
+
+
+def _headline(results: Results, data: Dataset, device: torch.device, options) -> None:
+    def rates(name: str, images: Dataset) -> dict:
+        run = strength.make_run(lpaa.get_attack(name), "auto", images, device, options.work)
+        return strength.rates(run, run, device)
+
+    for name in ("mifgsm", "lpaa"):
+        results.measure("headline", name, rates, name, data[:48])
+
+
+def _attack_times(results: Results, data: Dataset, device: torch.device, options) -> None:
+    for label, case in attacks.CASES.items():
+        if len(case.surrogates) == 1:
+            call = attacks.timing, label, data, device, options.random_weights
+            results.measure("attack-times", label, *call)
+
+
+def _attack_success(results: Results, data: Dataset, device: torch.device, options) -> None:
+    for label in attacks.CASES:
+        call = attacks.success, label, data[100:116], device, options.work
+        results.measure("attack-success", label, *call)
+
+
+SECTIONS = {
+    "speed": _speed,
+    "scaling": _scaling,
+    "attack-times": _attack_times,
+    "paths": _paths,
+    "headline": _headline,
+    "attack-success": _attack_success,
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
+    parser.add_argument("data", type=Path, nargs="?", help="the NIPS 2017 images; else only write")
+    parser.add_argument("--only", nargs="+", choices=SECTIONS, default=list(SECTIONS))
+    parser.add_argument("--device", default="auto")
+    parser.add_argument("--work", type=Path, default=Path("runs/benchmarks"), help="run folders")
+    parser.add_argument("--random-weights", action="store_true", help="time without downloads")
+    options = parser.parse_args()
+    if options.data:
+        device, data = resolve_device(options.device), lpaa.load_data(options.data)[:200]
+        for section in options.only:
+            SECTIONS[section](Results(machine_name(device)), data, device, options)
+    write_pages()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,115 @@
+"""Every attack from ResNet-50: its success, and its time per gradient beside torchattack's."""
+
+import copy
+from pathlib import Path
+from statistics import median
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+import torchattack
+from torch import Tensor, nn
+
+import lpaa
+from benchmarks import speed, strength
+from benchmarks.timing import seconds
+from lpaa.attacks.settings import settings_of
+from lpaa.data.dataset import Dataset
+
+_CNN, _VIT = speed.MODELS["ResNet-50"], speed.MODELS["ViT-B"]
+_PAIR = (_CNN, speed.MODELS["DenseNet-121"])
+
+
+class Case(NamedTuple):
+    attack: str
+    published: float | None = None
+    """Mean black-box success in TransferAttack's table."""
+    peer: str | None = None
+    """Its class in torchattack."""
+    surrogates: tuple[str, ...] = (_CNN,)
+    settings: tuple[tuple[str, Any], ...] = ()
+
+
+CASES = {case.attack: case for case in (
+    Case("mifgsm", 34.3, "MIFGSM"), Case("fgsm", 28.5, "FGSM"), Case("ifgsm", 19.6, "IFGSM"),
+    Case("pgd", None, "PGD"), Case("ni", 37.6, "NIFGSM"), Case("gmi", 44.2),
+    Case("dim", 50.9, "DIFGSM"), Case("tim", 31.1, "TIFGSM"), Case("sgm", 47.2, "SGM"),
+    Case("sim", 48.5, "SINIFGSM"), Case("dim+tim+sim"), Case("mumodig", 73.0, "MuMoDIG"),
+    Case("emi", 58.3), Case("admix", 61.1, "Admix"), Case("sia", 81.0), Case("bsr", 84.5, "BSR"),
+    Case("ssm", 75.6, "SSA"), Case("mef", 86.7), Case("vmi", 54.6, "VMIFGSM"),
+    Case("vni", 57.4, "VNIFGSM"), Case("gra", 71.7, "GRA"), Case("anda", 68.4), Case("lpaa"),
+    Case("logit"), Case("pgn", 75.7), Case("decowa", 81.8, "DeCoWA"), Case("l2t", 85.5, "L2T"),
+    Case("ops", 96.5),
+)}  # fmt: skip
+CASES = {
+    "mifgsm from ViT-B": Case("mifgsm", None, "MIFGSM", (_VIT,)),
+    "pna+patchout from ViT-B": Case("pna+patchout", 58.8, "PNAPatchOut", (_VIT,)),
+    "tgr from ViT-B": Case("tgr", 68.8, "TGR", (_VIT,)),
+    "mifgsm with DenseNet-121, by logits": Case("mifgsm", surrogates=_PAIR),
+    "mifgsm with DenseNet-121, by loss": Case("mifgsm", None, None, _PAIR, (("ensemble", "loss"),)),
+} | CASES
+
+
+def success(label: str, data: Dataset, device: torch.device, work: Path) -> dict[str, Any]:
+    case = CASES[label]
+    attack = lpaa.get_attack(case.attack, **dict(case.settings))
+    run = strength.make_run(attack, "auto", data, device, work / label, case.surrogates)
+    return strength.rates(run, run, device)
+
+
+def timing(label: str, data: Dataset, device: torch.device, random_weights: bool) -> dict[str, Any]:
+    """Milliseconds per gradient of a shortened call, between calls of MI-FGSM."""
+    case, count = CASES[label], 32 if device.type == "cuda" else 4
+    model = speed.load(case.surrogates[0], device, random_weights)
+    images, labels = data[:count].images().to(device), data[:count].labels.to(device)
+    attack, reference = _shortened(case.attack, data[count:][:8].images()), lpaa.MIFGSM(steps=8)
+    path = lpaa.LPAA(n=4, steps=1, lpapi_steps=1).run(model, images, labels).precision
+
+    def per_gradient(attack: lpaa.Attack) -> float:
+        runs = []
+        whole = seconds(lambda: runs.append(attack.run(model, images, labels, precision=path)))
+        return 1000 * whole / (runs[0].gradients_per_image * count)
+
+    if attack.objective != reference.objective or device.type == "cuda":
+        per_gradient(attack)  # builds its programs
+    pairs = [(per_gradient(reference), per_gradient(attack)) for _ in range(3)]
+    return {
+        "ms": round(median(own for _, own in pairs), 3),
+        "to_mifgsm": round(median(own / usual for usual, own in pairs), 2),
+        "torchattack_ms": case.peer and round(1000 * _peer(case.peer, model, images, labels), 3),
+    }
+
+
+def _shortened(name: str, pool: Tensor) -> lpaa.Attack:
+    usual = lpaa.get_attack(name)
+    fewer = {"ops": {"n": 1}, "l2t": {"chains": 1}, "lpaa": {"n": 5, "gmi_steps": 1}}.get(name, {})
+    fewer |= {"pool": pool} if usual.partners_needed else {}
+    fewer |= {"lpapi_steps": 1} if "lpapi_steps" in settings_of(usual) else {}
+    one_step = lpaa.get_attack(name, steps=1, **fewer)
+    return lpaa.get_attack(name, steps=min(usual.steps, max(1, 8 // one_step.cost)), **fewer)
+
+
+def _peer(name: str, model: nn.Module, images: Tensor, labels: Tensor) -> float:
+    """Seconds per gradient, counted as the images that the model is given."""
+    network, rows = copy.deepcopy(model.network).requires_grad_(), []
+    network.register_forward_pre_hook(lambda _, inputs: rows.append(len(inputs[0])))
+    settings: dict[str, Any] = {} if name == "FGSM" else {"steps": 1}
+    hooks = {
+        "SGM": "resnet50",
+        "PNAPatchOut": "vit_base_patch16_224",
+        "TGR": "vit_base_patch16_224",
+    }
+    settings |= {"hook_cfg": hooks[name]} if name in hooks else {}
+    # These put all copies of all images in one batch.
+    count = len(images) // {"Admix": 4, "BSR": 4, "L2T": len(images)}.get(name, 1)
+    attack = getattr(torchattack, name)(
+        network, lambda x: (x - model.mean) / model.std, images.device, **settings
+    )
+    times = []
+    while sum(rows) < 16 or len(times) < 1 + images.is_cuda:
+        before = sum(rows)
+        torch.manual_seed(1)
+        np.random.seed(1)
+        whole = seconds(lambda: attack(images[:count], labels[:count]))
+        times.append(whole / (sum(rows) - before))
+    return min(times)

@@ -1,0 +1,154 @@
+"""Fill the docs' tables, each between `<!-- table: NAME -->` and `<!-- end -->`."""
+
+import json
+import re
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+from benchmarks.attacks import CASES
+from benchmarks.results import FOLDER
+from benchmarks.scaling import COUNTS
+from benchmarks.strength import TARGETS
+from lpaa.catalogue import CATALOGUES
+
+DOCS = Path(__file__).parents[1] / "docs"
+Section = dict[str, Any]
+
+
+def write_pages() -> None:
+    for page in DOCS.glob("*.md"):
+        text = re.sub(
+            r"(<!-- table: (\S+) -->\n).*?(<!-- end -->)",
+            lambda found: f"{found[1]}{_fill(found[2])}\n{found[3]}",
+            page.read_text(encoding="utf-8"),
+            flags=re.DOTALL,
+        )
+        page.write_text(text, encoding="utf-8")
+
+
+def _fill(name: str) -> str:
+    if name in CATALOGUES:
+        headers, rows, _ = CATALOGUES[name]()
+        return _table(headers, [(f"`{first}`", *rest) for first, *rest in rows])
+    machines = (json.loads(file.read_text()) for file in sorted(FOLDER.glob("*.json")))
+    return "\n\n".join(
+        f"**{each['machine']}**, PyTorch {each['torch']}\n\n{_TABLES[name](each[name])}"
+        for each in machines
+        if each.get(name)
+    )
+
+
+def _table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
+    lines = [headers, ["---"] * len(headers), *rows]
+    return "\n".join(f"| {' | '.join(map(str, line))} |" for line in lines)
+
+
+def _speed(section: Section) -> str:
+    peers = {"plain": "Plain loop", "autocast": "Under autocast", "torchattack": "torchattack"}
+    peers = {key: title for key, title in peers.items() if key in section["ResNet-50"]["ms"]}
+    rows = []
+    for model, result in section.items():
+        ms, own = result["ms"], result["ms"]["lpaa"]
+        rows.append([
+            model + " (random weights)" * result["random_weights"], f"`{result['path']}`",
+            f"{own:.3g}", *(f"{ms[key]:.3g} (**{ms[key] / own:.1f}×**)" for key in peers),
+            f"{ms['limit'] / own:.0%}", f"{result['outside_model']:.0%}",
+        ])  # fmt: skip
+    headers = [
+        "Surrogate",
+        "Path",
+        "lpaa, ms",
+        *peers.values(),
+        "Of the limit",
+        "Outside the model",
+    ]
+    return _table(headers, rows)
+
+
+def _scaling(section: Section) -> str:
+    rows = []
+    for count in COUNTS:
+        python, command = section[f"python {count}"], section[f"command {count}"]
+        gradients = 10 * count
+
+        def cell(seconds: float, plain: float = python["plain"] * gradients) -> str:
+            return f"{seconds:.3g} s ({plain / seconds:.2g}×)"
+
+        rows.append([
+            count, f"`{python['path']}`", cell(python["cold"]), cell(python["warm"]),
+            cell(command["seconds"]), f"{python['gigabytes']:.1f} / {command['gigabytes']:.1f} GB",
+        ])  # fmt: skip
+    headers = ["Images", "Path", "Python, cold", "Python, warm", "Command line", "Peak memory"]
+    return (
+        f"{_table(headers, rows)}\n\n"
+        f"LPA with n=100 peaks at {section['many probes']['gigabytes']:.1f} GB. A warm run from "
+        f"files to files spends {section['outside model']:.0%} of its time outside the model. "
+        f"`lpaa --help` takes {section['help']} s."
+    )
+
+
+def _rate(result: Section) -> list[object]:
+    low, high = result["interval"]
+    counts = ("/".join(map(str, result["targets"].get(name, ["–"]))) for name in TARGETS)
+    return [
+        result["gradients"],
+        *counts,
+        f"**{result['mean']:.1%}** [{low * 100:.0f}, {high * 100:.0f}]",
+    ]
+
+
+_RATE_HEADERS = ["Gradients", *TARGETS, "Mean [95%]"]
+
+
+def _paths(section: Section) -> str:
+    def difference(result: Section) -> list[str]:
+        low, high = (100 * bound for bound in result["difference_interval"])
+        return [
+            f"{result['difference'] * 100:+.1f} [{low:+.1f}, {high:+.1f}]",
+            f"{result['p_loss']:.2f}",
+        ]
+
+    rows = [
+        [f"`{path}`", *_rate(result), *(["", ""] if path == "fp32" else difference(result))]
+        for path, result in section.items()
+    ]
+    return _table(["Path", *_RATE_HEADERS, "Points from fp32", "p of a loss"], rows)
+
+
+def _headline(section: Section) -> str:
+    return _table(["Attack", *_RATE_HEADERS], ([name, *_rate(r)] for name, r in section.items()))
+
+
+def _attack_success(section: Section) -> str:
+    ranked = sorted(section, key=lambda label: (" " in label, -section[label]["mean"]))
+    rows = (
+        [
+            label,
+            *_rate(section[label] | {"gradients": round(section[label]["gradients"])}),
+            CASES[label].published or "",
+        ]
+        for label in ranked
+    )
+    return _table(["Attack", *_RATE_HEADERS, "Published"], rows)
+
+
+def _attack_times(section: Section) -> str:
+    def peer(result: Section) -> str:
+        ms = result["torchattack_ms"]
+        return f"{ms:.3g} (**{ms / result['ms']:.1f}×**)" if ms else ""
+
+    rows = (
+        [label, f"{r['ms']:.3g}", f"{r['to_mifgsm']:.2f}", peer(r)] for label, r in section.items()
+    )
+    return _table(["Attack", "ms per gradient", "To MI-FGSM's", "torchattack, ms"], rows)
+
+
+_TABLES: dict[str, Callable[[Section], str]] = {
+    "speed": _speed,
+    "scaling": _scaling,
+    "paths": _paths,
+    "headline": _headline,
+    "attack-success": _attack_success,
+    "attack-times": _attack_times,
+}

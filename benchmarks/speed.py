@@ -1,0 +1,63 @@
+"""Time per gradient of a whole LPAA call, beside the peers, for one model."""
+
+from statistics import median
+from typing import Any
+
+import timm
+import torch
+from torch import nn
+
+import lpaa
+from benchmarks import peers
+from benchmarks.limit import fastest_possible
+from benchmarks.timing import model_clock, seconds
+from lpaa.data.dataset import Dataset
+from lpaa.models.classifier import Classifier
+
+MODELS = {
+    "ResNet-50": "resnet50.tv_in1k",
+    "ResNet-18": "resnet18.a1_in1k",
+    "ResNeXt-50": "resnext50_32x4d.a1h_in1k",
+    "DenseNet-121": "densenet121.tv_in1k",
+    "ConvNeXt-T": "convnext_tiny.fb_in1k",
+    "Swin-T": "swin_tiny_patch4_window7_224.ms_in1k",
+    "ViT-B": "vit_base_patch16_224.augreg2_in21k_ft_in1k",
+}
+_SHORTENED = {"n": 4, "steps": 4, "gmi_steps": 1, "lpapi_steps": 1}
+
+
+def load(name: str, device: torch.device, random_weights: bool) -> nn.Module:
+    if not random_weights:
+        return lpaa.load_model(name, device)
+    torch.manual_seed(0)
+    network = timm.create_model(name)
+    model = Classifier(network, name=name, size=(224, 224), mean=[0.5] * 3, std=[0.25] * 3)
+    return model.eval().requires_grad_(False).to(device)
+
+
+def measure(name: str, data: Dataset, device: torch.device, random_weights: bool) -> dict[str, Any]:
+    model, on_gpu = load(name, device, random_weights), device.type == "cuda"
+    images, labels = data[:4].images().to(device), data[:4].labels.to(device)
+    whole = on_gpu or name == MODELS["ResNet-50"]
+    attack = lpaa.LPAA() if whole else lpaa.LPAA(**_SHORTENED)
+    warm_up = attack if on_gpu else lpaa.LPAA(**_SHORTENED)
+    precision = warm_up.run(model, images, labels).precision
+
+    plain = peers.plain_loop(model, images, labels)
+    with model_clock(device) as in_model:
+        calls = [seconds(lambda: attack(model, images, labels)) for _ in range(5 if on_gpu else 1)]
+        outside = 1 - in_model() / sum(calls)
+    times = {
+        "lpaa": median(calls) / (len(images) * attack.cost),
+        "plain": min(plain, peers.plain_loop(model, images, labels)),
+        "torchattack": peers.torchattack_mifgsm(model, images, labels),
+        "limit": fastest_possible(model, images[0], precision),
+    }
+    if on_gpu:
+        times["autocast"] = peers.plain_loop(model, images, labels, autocast=True)
+    return {
+        "path": precision,
+        "random_weights": random_weights,
+        "outside_model": round(outside, 3),
+        "ms": {key: round(1000 * value, 4) for key, value in times.items()},
+    }
