@@ -30,6 +30,7 @@ def test_transferattack_labels_count_from_0_and_nips_labels_from_1(tmp_path):
         "filename\tlabel\n\na.png\t3",
         'sep=,\n"label", "filename"\n 3.0 , "a.png"\n',
         ",filename,label\r0,./a.png,3\r",
+        "File Name,Label\na.png,3.000000000000000000e+00\n",
     ],
 )
 def test_label_files_as_spreadsheets_save_them(tmp_path, text):
@@ -46,6 +47,7 @@ def test_label_files_as_spreadsheets_save_them(tmp_path, text):
         ("/a.png,1", "not the name of a file below"),
         ("a.png,cat", "line 2: a class must be a whole number"),
         ("a.png,1.5", "whole number"),
+        ("a.png,1.23E+03", "whole number"),
         ("a.png,", "whole number"),
         ("", "lists no images"),
     ],

@@ -30,7 +30,7 @@ class Layout:
 
 
 LAYOUTS = (
-    Layout("TransferAttack", "filename", "label", "targeted_label", base=0),
+    Layout("TransferAttack", "filename", "label", "targetedlabel", base=0),
     Layout("NIPS 2017", "imageid", "truelabel", "targetclass", base=1, suffix=".png"),
 )
 _LABEL_FILES = ("labels.csv", "images.csv", "dev_dataset.csv")
@@ -189,6 +189,10 @@ def _item(cells: dict[str, str], line: int, layout: Layout, image_folder: Path) 
 
 
 def _class(text: str, base: int) -> int:
+    # As NumPy saves numbers. A spreadsheet's 1.23E+03 has lost a digit.
+    scientific = re.fullmatch(r"[0-9]\.([0-9]+)[eE]\+0([0-8])", text)
+    if scientific and len(scientific[1]) >= int(scientific[2]) and float(text).is_integer():
+        text = str(int(float(text)))
     # One or two zeros after the point only: 1.000 may be a thousand.
     number = re.fullmatch(r"\+?([0-9]{1,9})([.,]00?)?", text)
     if number is None or int(number[1]) < base:

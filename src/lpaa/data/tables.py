@@ -1,13 +1,14 @@
 """Label files as rows of text, however a spreadsheet saved them."""
 
 import csv
+import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from lpaa.errors import InputError
 
 Row = tuple[int, dict[str, str]]
-"""A line number, and the cells by lower-case column name."""
+"""A line number, and the cells by column name: in lower case, without spaces or punctuation."""
 
 
 def read_table(path: Path, is_header: Callable[[list[str]], bool]) -> list[Row] | None:
@@ -17,7 +18,7 @@ def read_table(path: Path, is_header: Callable[[list[str]], bool]) -> list[Row] 
         for delimiter in ",;\t":
             rows = _filled_rows(lines, delimiter)
             for _, cells in rows:
-                header = [cell.lower() for cell in cells]
+                header = [re.sub(r"[\W_]", "", cell.lower()) for cell in cells]
                 if is_header(header):
                     return [(line, dict(zip(header, row, strict=False))) for line, row in rows]
     except UnicodeDecodeError:
