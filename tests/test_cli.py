@@ -6,6 +6,8 @@ import pytest
 from PIL import Image
 
 import lpaa
+from lpaa.catalogue import CATALOGUES
+from lpaa.values import parse_settings
 
 SURROGATE, TARGET = "resnet50.tv_in1k", "resnet18.a1_in1k"
 
@@ -61,6 +63,13 @@ def test_a_bad_last_row_is_found_before_any_work(cli, data, tmp_path, small_mode
     assert status == 2
     assert message in error
     assert not (tmp_path / "run").exists()
+
+
+def test_every_listed_setting_can_be_typed_back():
+    for name, _, _, settings, _ in CATALOGUES["attacks"]().rows:
+        typed = parse_settings(settings.removesuffix("pool").split())
+
+        assert lpaa.get_attack(name, **typed).cost == lpaa.get_attack(name).cost
 
 
 def test_list_shows_costs(cli):

@@ -58,7 +58,18 @@ def test_a_setting_that_two_parts_have_is_named_with_its_part():
     assert lpaa.get_attack("sim+admix", **{"mixin.scales": 1}).cost == 10 * 5 * 3
 
 
-def test_pi_in_front_of_a_sampler_takes_its_own_plain_mean():
+def test_gras_first_step_is_whole_after_an_init_too():
+    found = lpaa.get_attack("gra+gmi", steps=1, alpha=0.01, n=2)(MODEL, X / 2 + 0.25, Y)
+
+    assert_close((found - X / 2 - 0.25).abs(), torch.full_like(X, 0.01))
+
+
+def test_pi_takes_as_many_probes_as_its_host():
+    assert lpaa.get_attack("pgn+pi", n=4).cost == 5 + 5 * 4 + 10 * 8
+
+
+@pytest.mark.parametrize("host", ["pgn", "mef", "gra"])
+def test_pi_in_front_of_a_sampler_takes_its_own_plain_mean(host):
     def first_step_of(name):
         attack = lpaa.get_attack(name, steps=1, alpha=1.6 / 255, keep_init=True)
         seen, model = [], small_net()
@@ -66,7 +77,7 @@ def test_pi_in_front_of_a_sampler_takes_its_own_plain_mean():
         attack(model, X[:1], Y[:1])
         return torch.cat(seen)[:106]  # a probe of the model, and PI's 105 gradients
 
-    assert_close(first_step_of("pgn+pi"), first_step_of("pi"))
+    assert_close(first_step_of(f"{host}+pi"), first_step_of("pi"))
 
 
 @dataclass(frozen=True)

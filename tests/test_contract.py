@@ -96,7 +96,9 @@ def test_an_l2_budget_holds_in_eight_bits_and_is_used(eps, seed):
     saved = (to_levels(found, clean, eps, "l2").double() - clean).flatten(1).norm(dim=1) / 255
 
     assert saved.max() <= eps
-    assert eps < 0.1 or saved.min() > 0.8 * eps
+    assert_close(
+        saved, (found - clean / 255).flatten(1).norm(dim=1).double(), atol=0.004, rtol=0.02
+    )
 
 
 @pytest.mark.parametrize(

@@ -50,8 +50,10 @@ class Apply(nn.Module):
         lambda x: x * 2 if x.mean() > 0.4 else x,
         lambda x: x * x[x > 0.5].numel() ** 0,
         lambda x: x * torch.from_numpy(x.detach().contiguous().numpy() ** 4).sin(),
+        lambda x: x if x.detach().mean().tolist() < 0.9 else -x,
+        lambda x: x if x.detach().numpy().mean() < 0.9 else -x,
     ],
-    ids=["branch", "boolean index", "numpy"],
+    ids=["branch", "boolean index", "numpy", "branch by tolist", "branch by numpy"],
 )
 def test_a_model_that_cannot_be_traced_runs_as_it_is(function, caplog):
     model = nn.Sequential(Apply(function), net())
@@ -126,11 +128,27 @@ def test_the_cache_does_not_keep_a_model_alive():
     assert reference() is None
 
 
+def test_a_view_that_runs_out_of_memory_gets_smaller_batches():
+    class Hungry(lpaa.View):
+        def __call__(self, points, draw):
+            if len(points) > 1:
+                raise torch.OutOfMemoryError
+            return points
+
+    result = lpaa.get_attack(Hungry(), "gmi").run(net().double(), X.double(), Y)
+
+    assert_close(result.images, lpaa.GMI()(net().double(), X.double(), Y))
+    assert result.gradients_per_image == 15
+
+
+@pytest.mark.parametrize(
+    "error", [torch.OutOfMemoryError(), RuntimeError("MPS backend out of memory")]
+)
 @pytest.mark.parametrize("precision", ["fp32", "fused"])
-def test_running_out_of_memory_shrinks_the_batch_and_goes_on(precision):
+def test_running_out_of_memory_shrinks_the_batch_and_goes_on(precision, error):
     def small_device(images):
         if len(images) > 1:
-            raise torch.OutOfMemoryError
+            raise error
         return images
 
     engine = engine_for(nn.Sequential(Apply(small_device), net()), precision=precision)

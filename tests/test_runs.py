@@ -39,11 +39,11 @@ def test_an_interrupted_run_goes_on_and_saves_the_same_bytes(tmp_path, monkeypat
     monkeypatch.setattr("lpaa.engine.paths.chunk_size", lambda *_: 4)
     unbroken = run(data, tmp_path / "unbroken")
 
-    def stop_at_the_second_chunk(self, engine, images, labels, ids):
+    def stop_at_the_second_chunk(self, engine, images, labels, ids, truth):
         calls.append(ids[0])
         if len(calls) == 2:
             raise KeyboardInterrupt
-        return perturb(self, engine, images, labels, ids)
+        return perturb(self, engine, images, labels, ids, truth)
 
     monkeypatch.setattr(lpaa.Attack, "perturb", stop_at_the_second_chunk)
     with pytest.raises(KeyboardInterrupt):
@@ -118,3 +118,26 @@ def test_a_name_that_looks_like_a_formula_stays_text(data, tmp_path):
 
     assert (out / "labels.csv").read_text().splitlines()[1].startswith("./=1+1.png")
     assert lpaa.load_data(out).ids[0] == "=1+1"
+
+
+def test_a_lost_file_is_named_by_the_score_and_made_again_by_the_attack(data, tmp_path):
+    run = lpaa.run_attack(lpaa.DIM(), small_classifier(), data, tmp_path / "run")
+    before = files_in(run, "images/*")
+    (run / "images/p1.png").unlink()
+
+    with pytest.raises(lpaa.InputError, match=r"p1\.png is missing"):
+        lpaa.score(run, small_classifier())
+    lpaa.run_attack(lpaa.DIM(), small_classifier(), data, run)
+
+    assert files_in(run, "images/*") == before
+
+
+@pytest.mark.parametrize("precision", ["auto", "fp32"])
+def test_a_small_trial_does_not_hold_a_longer_run_on_the_exact_path(data, tmp_path, precision):
+    arguments, images = (lpaa.MIFGSM(), small_classifier()), lpaa.load_data(data)
+    lpaa.run_attack(*arguments, images[:1], tmp_path / "run", precision=precision)
+
+    run = lpaa.run_attack(*arguments, images, tmp_path / "run")
+
+    paths = json.loads((run / "manifest.json").read_text())["precision"].split("+")
+    assert (paths[0], len(paths)) == ("fp32", 2 if precision == "auto" else 1)

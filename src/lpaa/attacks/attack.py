@@ -23,8 +23,8 @@ from lpaa.attacks.pool import Partners, Pool
 from lpaa.attacks.rules import Momentum, Rule
 from lpaa.attacks.samplers import LPA, Point, Sampler
 from lpaa.attacks.views import View
-from lpaa.engine.callers_model import own_autograd_state
 from lpaa.engine.engine import Engine
+from lpaa.engine.state import own_autograd_state
 from lpaa.errors import InputError, require_choice, require_count, require_number, require_switch
 
 
@@ -121,11 +121,11 @@ class Attack:
         """Probe with `LPA(**settings)`, each probe through one draw of this attack's views."""
         if not self.sampler.yields_to_lpa:
             raise InputError(f"{self.name} has its own sampler, which LPA cannot stand in for.")
-        return replace(self, name=f"{self.name}+lpa", sampler=LPA(**settings), one_view=True)
+        return replace(self, name=f"{self.name}+lpa", sampler=_built(LPA, settings), one_view=True)
 
     def with_pi(self, **settings: Any) -> Self:
         """Start from `PI(**settings)`."""
-        return self.with_init(PI(**settings))
+        return self.with_init(_built(PI, settings))
 
     def with_init(self, init: Init) -> Self:
         if not isinstance(self.init, Zero):
@@ -183,44 +183,54 @@ class Attack:
         )
         engine.on_gradients = on_gradients
         classes = checked_labels(labels, len(images), engine.classes)
-        attack = self
+        attack, truth = self, None if self.targeted else classes
         if self.partners_needed:
-            attack = replace(self, pool=self.pool or Pool(images, classes, names))
-            attack.check_pool(classes, names, images.shape[1:])
+            attack = replace(self, pool=self.pool or Pool(images, truth, names))
+            attack.check_pool(truth, names, images.shape[1:])
         adversarial = torch.empty_like(images, memory_format=torch.contiguous_format)
         for first in range(0, len(images), engine.chunk_size):
             chunk = slice(first, first + engine.chunk_size)
-            adversarial[chunk] = attack.perturb(engine, images[chunk], classes[chunk], names[chunk])
+            inputs = images[chunk], classes[chunk], names[chunk]
+            adversarial[chunk] = attack.perturb(engine, *inputs, _part_of(truth, chunk))
         return Result(adversarial, engine.gradients / len(images), engine.precision)
 
-    def perturb(self, engine: Engine, images: Tensor, labels: Tensor, ids: Sequence[str]) -> Tensor:
+    def perturb(
+        self,
+        engine: Engine,
+        images: Tensor,
+        labels: Tensor,
+        ids: Sequence[str],
+        true_labels: Tensor | None,
+    ) -> Tensor:
         """Attack one chunk of checked inputs, on an engine built for this attack's objective."""
         with own_autograd_state(engine.device):
             clean = images.detach().to(
                 engine.device, engine.dtype, copy=True, memory_format=torch.contiguous_format
             )
             keys = Keys.for_images(self.seed, ids, like=clean)
-            partners = self._partners(labels, ids, images)
+            partners = self._partners(true_labels, ids, images)
             chunk = Chunk(clean, labels.to(engine.device, copy=True), keys, engine, partners)
             attack = self._per_element(clean.shape[1:].numel())
-            state = ascend(attack, chunk, attack.init(attack, chunk), "attack")
+            state = engine.within_memory(
+                lambda: ascend(attack, chunk, attack.init(attack, chunk), "attack")
+            )
             _check_moved(state, ids)
             return (images.detach() + state.delta.to(images)).clamp_(0, 1)
 
-    def check_pool(self, labels: Tensor, ids: Sequence[str], shape: Sequence[int]) -> None:
+    def check_pool(self, labels: Tensor | None, ids: Sequence[str], shape: Sequence[int]) -> None:
         """Refuse a pool that is too small for any of these images, before the first is attacked."""
         if self.pool:
             self.pool.check_shape(shape)
             for first in range(0, len(ids), 1024):
-                self._partners(labels[first : first + 1024], ids[first : first + 1024])
+                some = slice(first, first + 1024)
+                self._partners(_part_of(labels, some), ids[some])
 
     def _partners(
-        self, labels: Tensor, ids: Sequence[str], images: Tensor | None = None
+        self, labels: Tensor | None, ids: Sequence[str], images: Tensor | None = None
     ) -> Partners | None:
         if self.pool is None:
             return None
-        classes = None if self.targeted else labels  # wanted classes say nothing of the image
-        return Partners(self.pool, self.pool.allowed(self.partners_needed, ids, classes, images))
+        return Partners(self.pool, self.pool.allowed(self.partners_needed, ids, labels, images))
 
     def _per_element(self, elements: int) -> Self:
         """Parts see an L2 budget and step as the root-mean-square change of an element."""
@@ -228,6 +238,17 @@ class Attack:
             return self
         root = math.sqrt(elements)
         return replace(self, eps=self.eps / root, alpha=self.step_size / root)
+
+
+def _built(kind: Any, settings: dict[str, Any]) -> Any:
+    known = [each.name for each in fields(kind)]
+    for name in settings.keys() - known:
+        raise InputError(f"{kind.__name__} has no setting {name!r}. It takes: {', '.join(known)}.")
+    return kind(**settings)
+
+
+def _part_of(labels: Tensor | None, part: slice) -> Tensor | None:
+    return None if labels is None else labels[part]
 
 
 def _check_moved(state: State, ids: Sequence[str]) -> None:

@@ -10,7 +10,7 @@ from lpaa.attacks.estimators import Mean
 from lpaa.attacks.loop import Chunk, Start, ascend, project
 from lpaa.attacks.part import Part
 from lpaa.attacks.rules import Momentum, momentum_of
-from lpaa.attacks.samplers import LPA, Point, Sampler
+from lpaa.attacks.samplers import LPA, Point, Sampler, Uniform
 from lpaa.errors import require_count, require_number, require_switch
 
 if TYPE_CHECKING:
@@ -145,7 +145,7 @@ class _Searched(_Prior):
         """One draw of the host's views per probe, but a plain mean and plain momentum."""
         rule = host.rule
         # GMIPI turns the momentum into pixels, so it must have a scale.
-        is_plain = type(rule) is Momentum and rule.unit != "none"
+        is_plain = type(rule) is Momentum and rule.unit != "none" and host.estimator == Mean()
         return replace(
             _with_steps(host, steps, factor),
             sampler=sampler,
@@ -172,7 +172,8 @@ class GMIPI(_LookAhead, _Searched):
 class LPAPI(_Searched):
     """PI's second phase: `lpapi_steps` LPA steps of `lpapi_factor` * alpha, clipped.
 
-    It uses the attack's own LPA if it has one, else the paper's. `lpapi_n` changes its `n`.
+    It uses the attack's own LPA if it has one, else the paper's with as many probes as its
+    uniform noise has. `lpapi_n` changes that number.
     """
 
     lpapi_steps: int = 5
@@ -187,7 +188,10 @@ class LPAPI(_Searched):
             require_count("lpapi_n", self.lpapi_n)
 
     def _phases(self, attack: "Attack") -> dict[str, "Attack"]:
-        sampler = attack.sampler if isinstance(attack.sampler, LPA) else LPA()
+        host = attack.sampler
+        sampler = (
+            host if isinstance(host, LPA) else LPA(n=host.n) if type(host) is Uniform else LPA()
+        )
         sampler = replace(sampler, n=self.lpapi_n or sampler.n)
         search = self._search(attack, sampler, self.lpapi_steps, self.lpapi_factor)
         return super()._phases(attack) | {"lpapi": search}

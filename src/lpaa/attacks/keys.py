@@ -29,6 +29,11 @@ def _mix(words: Words) -> Words:
     return words
 
 
+def sent_to(device: torch.device, tensor: Tensor) -> Tensor:
+    # CUDA stages the values at once. MPS would read them later, when they may have been freed.
+    return tensor.to(device, non_blocking=device.type == "cuda")
+
+
 def _hash(*parts: object) -> int:
     digest = hashlib.blake2b("\0".join(map(str, parts)).encode(), digest_size=8).digest()
     return int.from_bytes(digest, "little", signed=True)
@@ -97,6 +102,6 @@ class Keys:
         count = math.prod(shape)
         words = math.ceil(count * dtype.itemsize / 8)
         counters = torch.arange(1, words + 1, device=self.device) * _INCREMENT
-        states = torch.from_numpy(self.states).to(self.device, non_blocking=True)
+        states = sent_to(self.device, torch.from_numpy(self.states))
         integers = _mix(states[..., None] + counters).view(dtype)
         return integers[..., :count].reshape(self.states.shape + shape)

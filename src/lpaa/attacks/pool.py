@@ -17,8 +17,8 @@ from lpaa.errors import InputError
 class Pool:
     """Images to mix in. With `ids` they are ordered by them, and else as given.
 
-    An image never gets itself and, if there are `labels` and the attack is untargeted, never
-    one of its own class.
+    An image never gets itself and, if there are `labels` and its true class is known, never
+    one of that class.
     """
 
     def __init__(self, images: Tensor, labels: Labels | None = None, ids: Ids | None = None):

@@ -46,6 +46,8 @@ class Momentum(Rule):
 
     def __post_init__(self) -> None:
         require_number("decay", self.decay)
+        if self.unit is None:  # as the command line reads `none`
+            object.__setattr__(self, "unit", "none")
         require_choice("unit", self.unit, get_args(Unit))
 
     def __call__(self, state: State, direction: Tensor) -> Tensor:
@@ -68,11 +70,12 @@ class ShrinkingMomentum(Momentum):
         require_number("shrink", self.shrink, least=0.01, most=1)
 
     def __call__(self, state: State, direction: Tensor) -> Tensor:
-        before = state.momentum.sign()
-        move = super().__call__(state, direction)
-        # The first step counts as a change from 0, which brings the factor to 1.
-        factor = state.memory.setdefault("shrink", torch.full_like(move, 1 / self.shrink))
-        factor.copy_(torch.where(state.momentum.sign() == before, factor, factor * self.shrink))
+        move, memory = super().__call__(state, direction), state.memory
+        sign = state.momentum.sign()
+        # The first step counts as a change from 0, whatever momentum an init has left.
+        factor = memory.get("shrink", torch.full_like(move, 1 / self.shrink))
+        factor = torch.where(sign == memory.get("sign", 0), factor, factor * self.shrink)
+        memory.update(shrink=factor, sign=sign)
         return move * factor
 
 

@@ -45,7 +45,12 @@ class Recipe:
         self.name, self.summary, self.paper = name, summary, paper
         self.parts, self.settings = parts, settings
 
-    def __call__(self, **settings: Any) -> Attack:
+    def __call__(self, *misplaced: object, **settings: Any) -> Attack:
+        if misplaced:
+            raise InputError(
+                "A recipe takes keyword settings, and gives the attack to call: "
+                "lpaa.LPAA(eps=16 / 255)(model, images, labels)."
+            )
         return combine([self], settings)
 
     def __repr__(self) -> str:

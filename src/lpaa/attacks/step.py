@@ -10,7 +10,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from lpaa.attacks.keys import Keys
+from lpaa.attacks.keys import Keys, sent_to
 from lpaa.engine.surrogate import Evaluation
 from lpaa.errors import InputError
 
@@ -105,6 +105,11 @@ class Rows:
         The views' draws are the same at every call.
         """
         grid = self.keys.states.shape
+        if points.shape[-4:] != self.images.shape or points.shape[:-4] not in ((), (1,), grid[:1]):
+            raise InputError(
+                f"A sampler must return points of shape {(len(self.samples), *self.images.shape)}, "
+                f"or that without its first axis; got {tuple(points.shape)}."
+            )
         flat = points.expand(*grid, *self.images.shape[1:]).flatten(0, 1)
         through = self._view if self.step.attack.views else None
         loss, gradient = self.step.evaluate(flat, self._image_numbers, through)
@@ -160,4 +165,4 @@ def on_device(values: Any, like: Tensor) -> Tensor:
     tensor = torch.as_tensor(values)
     if tensor.is_floating_point():
         tensor = tensor.to(like.dtype)
-    return tensor.to(like.device, non_blocking=True)
+    return sent_to(like.device, tensor)

@@ -1,8 +1,7 @@
 """Predictions on image files, in full precision and with memory that does not grow."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 from pathlib import Path
 
 import torch
@@ -10,7 +9,8 @@ from torch import Tensor, nn
 
 from lpaa.data.images import read_image
 from lpaa.defenses import Defense
-from lpaa.engine.callers_model import borrowed, logits_of, own_autograd_state, placement_of
+from lpaa.engine.callers_model import borrowed, logits_of, placement_of
+from lpaa.engine.state import is_out_of_memory, own_autograd_state, without_tf32
 from lpaa.errors import InputError
 from lpaa.models.classifier import name_of
 
@@ -20,7 +20,7 @@ def logits_for(
 ) -> Tensor:
     """The model's logits for uint8 (N, C, H, W) pixels, on the CPU."""
     device, dtype = placement_of(model)
-    with own_autograd_state(device), borrowed(model), _without_tf32():
+    with own_autograd_state(device), borrowed(model), without_tf32(device):
         images = (pixels.to(device).contiguous().float() / 255).to(dtype)
         logits = (defense.logits(model, images, ids) if defense else logits_of(model(images))).cpu()
     if logits.isnan().any():
@@ -38,26 +38,18 @@ def predict(
 ) -> Tensor:
     """The top class of each file. `ids` key the random draws of a defence."""
     size = 8 if placement_of(model)[0].type == "cpu" else 64
-    classes = []
+    classes: list[int] = []
     with ThreadPoolExecutor() as pool:
-        for first in range(0, len(files), size):
-            pixels = torch.stack(list(pool.map(read, files[first : first + size])))
-            logits = logits_for(model, pixels, defense, ids[first : first + size])
-            classes += logits.argmax(1).tolist()
+        while len(classes) < len(files):
+            batch = slice(len(classes), len(classes) + size)
+            pixels = torch.stack(list(pool.map(read, files[batch])))
+            try:
+                classes += logits_for(model, pixels, defense, ids[batch]).argmax(1).tolist()
+            except RuntimeError as error:
+                if len(pixels) == 1 or not is_out_of_memory(error):
+                    raise
+                size = len(pixels) // 2
+                continue
             if advance:
                 advance(len(pixels))
     return torch.tensor(classes)
-
-
-@contextmanager
-def _without_tf32() -> Iterator[None]:
-    """By default, NVIDIA GPUs round float32 convolutions to 10 bits."""
-    backends = torch.backends.cudnn.conv, torch.backends.cuda.matmul  # type: ignore[attr-defined]
-    before = [backend.fp32_precision for backend in backends]
-    try:
-        for backend in backends:
-            backend.fp32_precision = "ieee"
-        yield
-    finally:
-        for backend, precision in zip(backends, before, strict=True):
-            backend.fp32_precision = precision

@@ -48,4 +48,4 @@ def unfinished(run: RunFolder, data: Dataset) -> Dataset:
                     f"{item.path} or its label has changed since it was attacked into {run.path}. "
                     "Give --out a new folder."
                 )
-    return data.only(set(items))
+    return data.only(set(items) | run.reopen_incomplete_chunks())

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import math
 import platform
 import time
 from collections.abc import Callable, Iterable, Iterator
@@ -61,6 +62,15 @@ def run_attack(
     named, on = resolve_models(surrogate, "surrogate"), resolve_device(device)
     models = [load_model(each, on) if isinstance(each, str) else each for each in named]
     shape = _attacked_size(models[0], size)
+    if (
+        attack.norm == "l2"
+        and (levels := 255 * attack.eps / math.sqrt(3 * math.prod(shape))) < 0.25
+    ):
+        log.warning(
+            "An L2 budget is a whole image's length: %g is %.2g levels per element.",
+            attack.eps,
+            levels,
+        )
     read = partial(read_image, size=shape, fit=fit)
     if attack.partners_needed and attack.pool is None:
         attack = replace(attack, pool=_pool_from(data, read))
@@ -96,16 +106,20 @@ def run_attack(
     with run.locked():
         manifest = run.manifest()
         if manifest is None or not run.chunks():
-            manifest = _new_manifest(settings, data, engine)
+            manifest = _new_manifest(settings, data, engine.classes, _pins(engine, precision))
         else:
-            pinned = manifest["engine"]
+            pinned, fresh = manifest["engine"], _pins(engine, precision)
             resume.check_same_settings(
                 run,
                 manifest["settings"] | {"precision": pinned["precision"]},
                 json.loads(json.dumps(settings))
                 | {"precision": pinned["precision"] if precision == "auto" else engine.precision},
             )
-            if engine.precision != "fp64":
+            # What suited a trial of a few images, or another machine, would be slow from here on.
+            outdated = any(pinned[key] != fresh[key] for key in ("precision", "device"))
+            if outdated and pinned["asked_for"] == precision:
+                manifest["engine"] = fresh
+            elif engine.precision != "fp64":
                 engine = engine_for(pinned["precision"], batch_size or pinned["batch_size"])
         remaining = resume.unfinished(run, data)
         manifest["images_planned"] = len(data)
@@ -113,9 +127,9 @@ def run_attack(
         if len(remaining) < len(data):
             log.info("%d of %d images are done already.", len(data) - len(remaining), len(data))
         log.info(
-            "%s: %d images at %d×%d, %d gradients each, on %s. %s counts classes from %d.",
+            "%s: %d images at %d×%d, %d gradients each, on %s in %s. %s counts classes from %d.",
             attack.name, len(remaining), *shape, attack.cost * len(models), engine.device,
-            data.label_file.name, data.label_base,
+            engine.precision, data.label_file.name, data.label_base,
         )  # fmt: skip
         size = manifest["engine"]["chunk_size"]
         chunks = [remaining[first : first + size] for first in range(0, len(remaining), size)]
@@ -132,6 +146,8 @@ def run_attack(
 def _check_request(
     attack: Attack, data: Dataset, size: int | None, fit: str, precision: str
 ) -> None:
+    if not isinstance(attack, Attack):
+        raise InputError(f'Pass an attack, such as lpaa.get_attack("lpaa"); got {attack!r:.60}.')
     require_choice("fit", fit, FITS)
     require_choice("precision", precision, PRECISIONS)
     if size is not None:
@@ -151,8 +167,13 @@ def _check_request(
 def _pool_from(data: Dataset, read: Callable[[Path], Tensor]) -> Pool:
     """The same images whichever part of the data set is attacked, and whatever the seed."""
     sample = data.whole().sample(_POOL_SIZE)
-    with ThreadPoolExecutor() as files:
-        pixels = torch.stack(list(files.map(read, [item.path for item in sample])))
+    try:
+        with ThreadPoolExecutor() as files:
+            pixels = torch.stack(list(files.map(read, [item.path for item in sample])))
+    except InputError as error:
+        raise InputError(
+            f"This attack mixes in images from all of {data.label_file}. {error}"
+        ) from None
     return Pool(pixels / 255, sample.labels, sample.ids)
 
 
@@ -172,20 +193,28 @@ def _describe(model: nn.Module) -> dict[str, Any]:
     return description
 
 
-def _new_manifest(settings: dict[str, Any], data: Dataset, engine: Engine) -> dict[str, Any]:
+def _pins(engine: Engine, asked_for: str) -> dict[str, Any]:
+    return {
+        "asked_for": asked_for,
+        "precision": engine.precision,
+        "device": engine.device.type,
+        "batch_size": engine.batch_size,
+        "chunk_size": engine.chunk_size,
+        "threads": torch.get_num_threads(),
+    }
+
+
+def _new_manifest(
+    settings: dict[str, Any], data: Dataset, classes: int, pins: dict[str, Any]
+) -> dict[str, Any]:
     libraries = {name: version(name) for name in ("torch", "timm", "pillow")}
     return {
         "format_version": None,
         "created": datetime.now(UTC).isoformat(timespec="seconds"),
         "settings": settings,
-        "classes": engine.classes,
+        "classes": classes,
         "data": {"labels": data.label_file.name, "layout": data.layout, "base": data.label_base},
-        "engine": {
-            "precision": engine.precision,
-            "batch_size": engine.batch_size,
-            "chunk_size": engine.chunk_size,
-            "threads": torch.get_num_threads(),
-        },
+        "engine": pins,
         "versions": {"lpaa": lpaa.__version__, "python": platform.python_version()} | libraries,
     }
 
@@ -205,7 +234,9 @@ def _attack_chunks(
             started, gradients = time.perf_counter(), engine.gradients
             labels = chunk.targets if attack.targeted else chunk.labels
             pixels = clean.to(engine.device)
-            adversarial = attack.perturb(engine, pixels.to(engine.dtype) / 255, labels, chunk.ids)
+            adversarial = attack.perturb(
+                engine, pixels.to(engine.dtype) / 255, labels, chunk.ids, chunk.labels
+            )
             levels = to_levels(adversarial, pixels, attack.eps, attack.norm).cpu()
             cost = engine.gradients - gradients, round(time.perf_counter() - started, 3)
             if saving:

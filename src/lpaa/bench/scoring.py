@@ -70,6 +70,8 @@ def summarise(
     images = [image for chunk in chunks for image in chunk.images]
     if not images:
         raise InputError(f"{run.path} has no finished images yet. Run its attack again to go on.")
+    for file in (file for chunk in chunks for file in run.missing_files(chunk)):
+        raise InputError(f"{file} is missing. Run its attack again, which remakes it.")
     guards, on = _resolve_defenses(defenses), resolve_device(device)
     in_front = [guard for guard in guards if not (guard and guard.own_classifier)]
     models = resolve_models(targets, "target") if in_front or targets else []

@@ -69,6 +69,8 @@ class Dataset:
         return f"<Dataset of {len(self)} images from {self.label_file}>"
 
     def __getitem__(self, index: slice) -> Self:
+        if not isinstance(index, slice):
+            raise InputError(f"A data set takes a slice, such as data[:4]; got {index!r}.")
         return replace(self, items=self.items[index])
 
     @property

@@ -63,15 +63,25 @@ def to_levels(adversarial: Tensor, clean: Tensor, eps: float, norm: str = "linf"
     """Round [0, 1] images to 8 bits, and hold them within the budget of 8-bit `clean`."""
     budget, clean = budget_in_levels(eps), clean.to(adversarial)
     if norm == "l2":
-        return (clean + _rounded_within(adversarial * 255 - clean, eps * 255)).to(torch.uint8)
+        return (clean + _rounded_within(adversarial * 255 - clean, clean, eps * 255)).to(
+            torch.uint8
+        )
     return (adversarial * 255).round_().clamp_(clean - budget, clean + budget).to(torch.uint8)
 
 
-def _rounded_within(change: Tensor, length: float) -> Tensor:
-    """Rounding lengthens a change, so bisect for the largest share of it that stays in the ball."""
-    fits = change.new_zeros(len(change), 1, 1, 1)
-    for halvings in range(24):
-        trial = (fits + 0.5**halvings).clamp_(max=1)
-        squares = (change * trial).round_().long().square_().sum((1, 2, 3), keepdim=True)
-        fits = torch.where(squares <= int(length**2), trial, fits)
-    return (change * fits).round_()
+def _rounded_within(change: Tensor, clean: Tensor, length: float) -> Tensor:
+    """Rounding lengthens a large change and erases a small one, so bisect for a scale at which
+    the rounded change is as long as it was, and no longer than `length`."""
+    image = 1, 2, 3
+    limit = change.square().sum(image, keepdim=True).round_().long().clamp_(max=int(length**2))
+    reach = 2 / change.abs().amax(image, keepdim=True).clamp_(1e-6, 1)
+
+    def rounded(scale: Tensor) -> Tensor:
+        return (change * scale).round_().clamp_(-clean, 255 - clean)
+
+    fits = torch.zeros_like(reach)
+    for halvings in range(1, 24):
+        trial = fits + reach / 2**halvings
+        squares = rounded(trial).long().square_().sum(image, keepdim=True)
+        fits = torch.where(squares <= limit, trial, fits)
+    return rounded(fits)

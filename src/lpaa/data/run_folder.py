@@ -60,11 +60,28 @@ class RunFolder:
         return manifest
 
     def chunks(self) -> list[SavedChunk]:
-        records = map(_read_json, sorted((self.path / "chunks").glob("[0-9]*.json")))
+        records = map(_read_json, self._chunk_files())
         return [
             SavedChunk(**record | {"images": [SavedImage(**image) for image in record["images"]]})
             for record in records
         ]
+
+    def missing_files(self, chunk: SavedChunk) -> list[Path]:
+        places = self.adversarial_file, self.clean_file
+        files = (place(image.id) for image in chunk.images for place in places)
+        return [file for file in files if not file.is_file()]
+
+    def reopen_incomplete_chunks(self) -> set[str]:
+        """Forget each chunk that has lost a file, and return the ids to attack again."""
+        ids: set[str] = set()
+        for file, chunk in zip(self._chunk_files(), self.chunks(), strict=True):
+            if self.missing_files(chunk):
+                file.unlink()
+                ids.update(image.id for image in chunk.images)
+        return ids
+
+    def _chunk_files(self) -> list[Path]:
+        return sorted((self.path / "chunks").glob("[0-9]*.json"))
 
     def check_usable(self) -> None:
         """Refuse a place that holds anything but a run."""
@@ -97,9 +114,7 @@ class RunFolder:
         write_json(self.path / "chunks" / f"{number:06d}.json", asdict(chunk))
 
     def next_chunk_number(self) -> int:
-        return 1 + max(
-            (int(f.stem) for f in (self.path / "chunks").glob("[0-9]*.json")), default=-1
-        )
+        return 1 + max((int(file.stem) for file in self._chunk_files()), default=-1)
 
     def save_summary(self, manifest: dict[str, Any]) -> None:
         """Write the manifest and the label file, merged from the finished chunks."""

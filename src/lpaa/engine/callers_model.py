@@ -1,4 +1,4 @@
-"""Using the caller's model while leaving it, and the caller's PyTorch state, as they were."""
+"""Using the caller's model while leaving it as it was."""
 
 import copy
 import itertools
@@ -79,10 +79,3 @@ def borrowed(model: nn.Module) -> Iterator[None]:
             module.training = True
         for store, name, buffer in buffers:
             store[name] = buffer
-
-
-@contextmanager
-def own_autograd_state(device: torch.device) -> Iterator[None]:
-    """Step out of the caller's inference mode or autocast, with gradients off until needed."""
-    with torch.inference_mode(False), torch.no_grad(), torch.autocast(device.type, enabled=False):
-        yield

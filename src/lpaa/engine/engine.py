@@ -3,20 +3,22 @@
 import logging
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 
 from lpaa.engine import paths
 from lpaa.engine.cache import cache_for
-from lpaa.engine.callers_model import borrowed, logits_of, own_autograd_state, placement_of
+from lpaa.engine.callers_model import borrowed, logits_of, placement_of
 from lpaa.engine.fast import Fast
 from lpaa.engine.probes import probe_images
+from lpaa.engine.state import is_out_of_memory, own_autograd_state
 from lpaa.engine.surrogate import Evaluation, Exact, Objective, Surrogate, Unsupported
 from lpaa.errors import InputError, first_line, require_choice, require_count
 
 log = logging.getLogger("lpaa")
+Outcome = TypeVar("Outcome")
 
 
 class Engine:
@@ -97,6 +99,18 @@ class Engine:
             self.on_gradients(count)
         return evaluation
 
+    def within_memory(self, work: Callable[[], Outcome]) -> Outcome:
+        """Do the work again, in smaller batches, if its samplers or views run out of memory."""
+        counted = self.gradients
+        while True:
+            try:
+                return work()
+            except RuntimeError as error:
+                if self.batch_size == 1 or not is_out_of_memory(error):
+                    raise
+            self._shrink(self.batch_size // 2)
+            self.gradients = counted
+
     def _evaluate(self, points: Tensor, labels: Tensor) -> Evaluation:
         while len(points) <= self.batch_size:
             try:
@@ -104,8 +118,8 @@ class Engine:
                 return self._surrogate(points, labels)
             except Unsupported as reason:
                 self._leave_path(reason)
-            except torch.OutOfMemoryError:
-                if len(points) == 1:
+            except RuntimeError as error:
+                if len(points) == 1 or not is_out_of_memory(error):
                     raise
                 self._shrink(len(points) // 2)
         pieces = zip(points.split(self.batch_size), labels.split(self.batch_size), strict=True)
@@ -116,7 +130,9 @@ class Engine:
         if self._path is None:
             return self._exact
         self._cache = cache_for(self._models, self._logits)
-        return Fast(self._models, self._objective, self._path, self._exact, self._cache)
+        return Fast(
+            self._models, self._objective, self._path, self._exact, self._cache, self.batch_size
+        )
 
     def _leave_path(self, reason: Unsupported) -> None:
         if self._path is None:
@@ -129,7 +145,7 @@ class Engine:
     def _shrink(self, batch_size: int) -> None:
         log.info("Out of memory on %s. Going on with batches of %d.", self.device, batch_size)
         self._batch_size = batch_size
-        if self._path:
+        if isinstance(self._surrogate, Fast):
             self._surrogate = None
             self._cache.programs.clear()
 
@@ -153,9 +169,9 @@ def _probe(model: nn.Module, shape: torch.Size) -> Tensor:
     with own_autograd_state(device), borrowed(model):
         try:
             return logits_of(model(probe_images(shape)[:1].to(device, dtype, copy=True)))
-        except torch.OutOfMemoryError:
-            raise
         except (RuntimeError, AssertionError) as error:
+            if is_out_of_memory(error):
+                raise
             raise InputError(
                 f"The surrogate cannot take images of shape {tuple(shape)}: {first_line(error)}."
             ) from error

@@ -19,6 +19,7 @@ from lpaa.engine.paths import Path, rows_per_program
 from lpaa.engine.probes import probe_images
 from lpaa.engine.program import Program
 from lpaa.engine.rewrite import rewrite
+from lpaa.engine.state import is_out_of_memory
 from lpaa.engine.surrogate import Evaluation, Objective, Surrogate, Unsupported, differentiate
 from lpaa.engine.trace import trace
 from lpaa.engine.workers import Workers
@@ -42,13 +43,14 @@ class Fast:
         path: Path,
         exact: Surrogate,
         cache: Cache,
+        most_rows: int,
     ) -> None:
         self._models, self._objective, self._path = models, objective, path
-        self._exact, self._cache = exact, cache
+        self._exact, self._cache, self._most_rows = exact, cache, most_rows
         self._sizes: set[int] = set()
 
     def __call__(self, points: Tensor, labels: Tensor) -> Evaluation:
-        rows = rows_per_program(self._path, points)
+        rows = min(rows_per_program(self._path, points), self._most_rows)
         if len(self._sizes) == _PROGRAMS_KEPT:  # ever new sizes would mean ever new builds
             rows = min((size for size in self._sizes if size >= rows), default=max(self._sizes))
         self._sizes.add(rows)
@@ -85,9 +87,9 @@ class Fast:
                 programs.popitem(last=False)
             try:
                 programs[key] = self._build(rows, like)
-            except (torch.OutOfMemoryError, InputError):
-                raise
             except Exception as error:
+                if isinstance(error, InputError) or is_out_of_memory(error):
+                    raise
                 # A model can fail under tracing in any way at all, and still run as it is.
                 log.debug("Could not build the %s path.", self._path.name, exc_info=True)
                 programs[key] = first_line(error)
@@ -132,7 +134,7 @@ class Fast:
         share = agreement(found, self._cache.gradients[key]).median().item()
         if not share >= self._path.least_agreement:
             raise Unsupported(
-                f"its gradient agrees {share:.0%} with the model's own, "
+                f"its gradient agrees {share:.1%} with the model's own, "
                 f"and needs {self._path.least_agreement:.0%}"
             )
 

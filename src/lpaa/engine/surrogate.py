@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from lpaa.engine.callers_model import borrowed, private_copy
+from lpaa.engine.state import without_tf32
 from lpaa.errors import InputError
 
 Objective = Callable[[Sequence[nn.Module], Tensor, Tensor], Tensor]
@@ -63,7 +64,7 @@ class Exact:
             return model
 
     def __call__(self, points: Tensor, labels: Tensor) -> Evaluation:
-        with ExitStack() as stack:
+        with without_tf32(points.device), ExitStack() as stack:
             for model, copy in zip(self._models, self._copies, strict=True):
                 if copy is model:
                     stack.enter_context(borrowed(model))

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 from torch.fx import Graph, Node
 from torch.fx.node import map_aggregate
+from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.weak import WeakTensorKeyDictionary
 
@@ -50,10 +51,24 @@ def trace(function: Callable[..., Sequence[Tensor]], *inputs: Tensor) -> Graph:
     recorder = _Recorder()
     for position, tensor in enumerate(inputs):
         recorder.bind(tensor, recorder.graph.placeholder(f"input{position}"), Memory(views=1))
-    with recorder:
+    with _NoReading(recorder.varies), recorder:
         outputs = function(*inputs)
     recorder.graph.output(recorder.nodes_for(tuple(outputs)))
     return recorder.graph
+
+
+class _NoReading(TorchFunctionMode):
+    """These hand a tensor's values to Python without an operation that the recorder would see."""
+
+    def __init__(self, varies: Callable[[Any], bool]) -> None:
+        super().__init__()
+        self._varies = varies
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        readers = Tensor.tolist, Tensor.numpy, Tensor.__array__, Tensor.__dlpack__
+        if func in readers and self._varies(args[0]):
+            raise Unsupported(f"the forward pass reads its data, through {func.__name__}")
+        return func(*args, **(kwargs or {}))
 
 
 @dataclass
@@ -76,14 +91,14 @@ class _Recorder(TorchDispatchMode):
 
     def nodes_for(self, arguments: Any) -> Any:
         return map_aggregate(
-            arguments, lambda each: self._bindings[each].node if self._varies(each) else each
+            arguments, lambda each: self._bindings[each].node if self.varies(each) else each
         )
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         tensors = _tensors_in((args, kwargs))
-        varying = [tensor for tensor in tensors if self._varies(tensor)]
-        if func._schema.is_mutable and not all(map(self._varies, _written(func, args, kwargs))):
+        varying = [tensor for tensor in tensors if self.varies(tensor)]
+        if func._schema.is_mutable and not all(map(self.varies, _written(func, args, kwargs))):
             raise Unsupported(f"{func} writes to a weight or buffer")
         result = func(*args, **kwargs)
         if tensors and not varying:
@@ -121,7 +136,7 @@ class _Recorder(TorchDispatchMode):
                 memory.views += base is not None
                 self.bind(tensor, its_node, memory)
 
-    def _varies(self, argument: Any) -> bool:
+    def varies(self, argument: Any) -> bool:
         return isinstance(argument, Tensor) and argument in self._bindings
 
     def _memory(self, tensor: Tensor) -> Memory:

@@ -1,0 +1,32 @@
+"""PyTorch's global switches, held only while we need them, and its out-of-memory errors."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    return isinstance(error, torch.OutOfMemoryError) or "MPS backend out of memory" in str(error)
+
+
+@contextmanager
+def without_tf32(device: torch.device) -> Iterator[None]:
+    """By default, NVIDIA GPUs round float32 convolutions to 10 bits."""
+    both = torch.backends.cudnn.conv, torch.backends.cuda.matmul  # type: ignore[attr-defined]
+    backends = both if device.type == "cuda" else ()
+    before = [backend.fp32_precision for backend in backends]
+    try:
+        for backend in backends:
+            backend.fp32_precision = "ieee"
+        yield
+    finally:
+        for backend, precision in zip(backends, before, strict=True):
+            backend.fp32_precision = precision
+
+
+@contextmanager
+def own_autograd_state(device: torch.device) -> Iterator[None]:
+    """Step out of the caller's inference mode or autocast, with gradients off until needed."""
+    with torch.inference_mode(False), torch.no_grad(), torch.autocast(device.type, enabled=False):
+        yield
