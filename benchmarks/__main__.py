@@ -51,15 +51,14 @@ def _headline(results: Results, data: Dataset, device: torch.device, options) ->
 
 
 def _attack_times(results: Results, data: Dataset, device: torch.device, options) -> None:
-    for label, case in attacks.CASES.items():
-        if len(case.surrogates) == 1:
-            call = attacks.timing, label, data, device, options.random_weights
-            results.measure("attack-times", label, *call)
+    for label in attacks.TIMED:
+        call = attacks.timing, label, data, device, options.random_weights
+        results.measure("attack-times", label, *call)
 
 
 def _attack_success(results: Results, data: Dataset, device: torch.device, options) -> None:
     for label in attacks.CASES:
-        call = attacks.success, label, data[100:116], device, options.work
+        call = attacks.success, label, data[100:], device, options.work
         results.measure("attack-success", label, *call)
 
 

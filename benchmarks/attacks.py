@@ -1,9 +1,11 @@
 """Every attack from ResNet-50: its success, and its time per gradient beside torchattack's."""
 
 import copy
+import random
 from pathlib import Path
 from statistics import median
 from typing import Any, NamedTuple
+from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -28,6 +30,7 @@ class Case(NamedTuple):
     """Its class in torchattack."""
     surrogates: tuple[str, ...] = (_CNN,)
     settings: tuple[tuple[str, Any], ...] = ()
+    images: int = 16
 
 
 CASES = {case.attack: case for case in (
@@ -47,23 +50,35 @@ CASES = {
     "tgr from ViT-B": Case("tgr", 68.8, "TGR", (_VIT,)),
     "mifgsm with DenseNet-121, by logits": Case("mifgsm", surrogates=_PAIR),
     "mifgsm with DenseNet-121, by loss": Case("mifgsm", None, None, _PAIR, (("ensemble", "loss"),)),
+    **{f"{n} on 100 images": CASES[n]._replace(images=100) for n in ("mifgsm", "ni", "gmi")},
+    **{
+        f"{name} from resnet50.a1": CASES[name]._replace(surrogates=("resnet50.a1_in1k",))
+        for name in ("mifgsm", "admix", "gra", "pgn")
+    },
 } | CASES
+
+
+TIMED = [label for label in CASES if " " not in label or label.endswith("ViT-B")]
 
 
 def success(label: str, data: Dataset, device: torch.device, work: Path) -> dict[str, Any]:
     case = CASES[label]
     attack = lpaa.get_attack(case.attack, **dict(case.settings))
-    run = strength.make_run(attack, "auto", data, device, work / label, case.surrogates)
+    run = strength.make_run(
+        attack, "auto", data[: case.images], device, work / label, case.surrogates
+    )
     return strength.rates(run, run, device)
 
 
 def timing(label: str, data: Dataset, device: torch.device, random_weights: bool) -> dict[str, Any]:
     """Milliseconds per gradient of a shortened call, between calls of MI-FGSM."""
-    case, count = CASES[label], 32 if device.type == "cuda" else 4
+    case = CASES[label]
     model = speed.load(case.surrogates[0], device, random_weights)
+    attack = _shortened(case.attack, data[-8:].images())
+    reference = lpaa.MIFGSM(steps=attack.cost)  # so that a call's set-up weighs the same in both
+    count = 32 if device.type == "cuda" or attack.cost == 1 else 4
     images, labels = data[:count].images().to(device), data[:count].labels.to(device)
-    attack, reference = _shortened(case.attack, data[count:][:8].images()), lpaa.MIFGSM(steps=8)
-    path = lpaa.LPAA(n=4, steps=1, lpapi_steps=1).run(model, images, labels).precision
+    path = lpaa.MIFGSM(steps=32 if images.is_cuda else 8).run(model, images, labels).precision
 
     def per_gradient(attack: lpaa.Attack) -> float:
         runs = []
@@ -110,6 +125,8 @@ def _peer(name: str, model: nn.Module, images: Tensor, labels: Tensor) -> float:
         before = sum(rows)
         torch.manual_seed(1)
         np.random.seed(1)
-        whole = seconds(lambda: attack(images[:count], labels[:count]))
+        random.seed(1)
+        with patch.object(Tensor, "cuda", lambda tensor: tensor.to(images.device)):  # in its L2T
+            whole = seconds(lambda: attack(images[:count], labels[:count]))
         times.append(whole / (sum(rows) - before))
     return min(times)
