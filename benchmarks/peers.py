@@ -1,7 +1,6 @@
 """What lpaa is timed against. Each function returns seconds per image-gradient."""
 
 import copy
-from statistics import median
 
 import torch
 import torch.nn.functional as F
@@ -31,7 +30,7 @@ def plain_loop(model: nn.Module, images: Tensor, labels: Tensor, autocast: bool 
                 torch.autograd.grad(loss, points)
 
         repeats = 2 if points.is_cuda else 1
-        return median(seconds(gradients) for _ in range(3)) / repeats / len(points)
+        return min(seconds(gradients) for _ in range(2)) / repeats / len(points)
 
     return min(timed(*_batch(images, labels, size)) for size in _sizes(images))
 

@@ -27,6 +27,9 @@ def in_new_process(function: Callable[..., Any], *args: Any) -> Any:
 
 
 def _peak_gigabytes(who: int) -> float:
+    if who == resource.RUSAGE_SELF and sys.platform == "linux":  # where it starts at the parent's
+        status = Path("/proc/self/status").read_text()
+        return round(int(status.partition("VmHWM:")[2].split()[0]) / 1e6, 2)
     return round(resource.getrusage(who).ru_maxrss / (1e9 if sys.platform == "darwin" else 1e6), 2)
 
 

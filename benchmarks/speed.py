@@ -1,6 +1,5 @@
 """Time per gradient of a whole LPAA call, beside the peers, for one model."""
 
-from statistics import median
 from typing import Any
 
 import timm
@@ -43,13 +42,16 @@ def measure(name: str, data: Dataset, device: torch.device, random_weights: bool
     warm_up = attack if on_gpu else lpaa.LPAA(**_SHORTENED)
     precision = warm_up.run(model, images, labels).precision
 
-    plain = peers.plain_loop(model, images, labels)
+    # In turns, so that a slow spell of the machine falls on both.
+    calls, plain = [], []
     with model_clock(device) as in_model:
-        calls = [seconds(lambda: attack(model, images, labels)) for _ in range(5 if on_gpu else 1)]
+        for _ in range(3):
+            calls.append(seconds(lambda: attack(model, images, labels)))
+            plain.append(peers.plain_loop(model, images, labels))
         outside = 1 - in_model() / sum(calls)
     times = {
-        "lpaa": median(calls) / (len(images) * attack.cost),
-        "plain": min(plain, peers.plain_loop(model, images, labels)),
+        "lpaa": min(calls) / (len(images) * attack.cost),
+        "plain": min(plain),
         "torchattack": peers.torchattack_mifgsm(model, images, labels),
         "limit": fastest_possible(model, images[0], precision),
     }
