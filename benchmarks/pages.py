@@ -121,7 +121,7 @@ def _headline(section: Section) -> str:
 
 
 def _attack_success(section: Section) -> str:
-    ranked = sorted(section, key=lambda label: (" " in label, -section[label]["mean"]))
+    ranked = sorted(section, key=lambda label: (label.partition(" ")[2], -section[label]["mean"]))
     rows = (
         [
             label,
