@@ -1,13 +1,10 @@
 """Every attack from ResNet-50: its success, and its time per gradient beside torchattack's."""
 
 import copy
-import random
 from pathlib import Path
 from statistics import median
 from typing import Any, NamedTuple
-from unittest.mock import patch
 
-import numpy as np
 import torch
 import torchattack
 from torch import Tensor, nn
@@ -41,7 +38,7 @@ CASES = {case.attack: case for case in (
     Case("emi", 58.3), Case("admix", 61.1, "Admix"), Case("sia", 81.0), Case("bsr", 84.5, "BSR"),
     Case("ssm", 75.6, "SSA"), Case("mef", 86.7), Case("vmi", 54.6, "VMIFGSM"),
     Case("vni", 57.4, "VNIFGSM"), Case("gra", 71.7, "GRA"), Case("anda", 68.4), Case("lpaa"),
-    Case("logit"), Case("pgn", 75.7), Case("decowa", 81.8, "DeCoWA"), Case("l2t", 85.5, "L2T"),
+    Case("logit"), Case("pgn", 75.7), Case("decowa", 81.8, "DeCoWA"), Case("l2t", 85.5),
     Case("ops", 96.5),
 )}  # fmt: skip
 CASES = {
@@ -116,17 +113,13 @@ def _peer(name: str, model: nn.Module, images: Tensor, labels: Tensor) -> float:
     }
     settings |= {"hook_cfg": hooks[name]} if name in hooks else {}
     # These put all copies of all images in one batch.
-    count = len(images) // {"Admix": 4, "BSR": 4, "L2T": len(images)}.get(name, 1)
+    count = len(images) // {"Admix": 4, "BSR": 4}.get(name, 1)
     attack = getattr(torchattack, name)(
         network, lambda x: (x - model.mean) / model.std, images.device, **settings
     )
     times = []
     while sum(rows) < 16 or len(times) < 1 + images.is_cuda:
         before = sum(rows)
-        torch.manual_seed(1)
-        np.random.seed(1)
-        random.seed(1)
-        with patch.object(Tensor, "cuda", lambda tensor: tensor.to(images.device)):  # in its L2T
-            whole = seconds(lambda: attack(images[:count], labels[:count]))
+        whole = seconds(lambda: attack(images[:count], labels[:count]))
         times.append(whole / (sum(rows) - before))
     return min(times)
