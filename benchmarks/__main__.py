@@ -6,11 +6,11 @@ from pathlib import Path
 import torch
 
 import lpaa
-from benchmarks import attacks, scaling, speed, strength
+from benchmarks import attacks, files, grid, scaling, speed, strength
 from benchmarks.pages import write_pages
 from benchmarks.results import Results, machine_name
 from lpaa.data.dataset import Dataset
-from lpaa.models.loading import resolve_device
+from lpaa.models.devices import resolve_device
 
 
 def _speed(results: Results, data: Dataset, device: torch.device, options) -> None:
@@ -62,9 +62,24 @@ def _attack_success(results: Results, data: Dataset, device: torch.device, optio
         results.measure("attack-success", label, *call)
 
 
+def _files(results: Results, data: Dataset, device: torch.device, options) -> None:
+    results.measure("files", "indexing", files.indexing)
+    for count in (200, 2000):
+        results.measure("files", f"scoring {count}", files.scoring, data, count, device)
+
+
+def _grid(results: Results, data: Dataset, device: torch.device, options) -> None:
+    results.measure(
+        "grid", "quick", scaling.in_new_process, grid.quick_suite, options.data, options.work
+    )
+    results.measure("grid", "large", grid.large_grid)
+
+
 SECTIONS = {
     "speed": _speed,
     "scaling": _scaling,
+    "files": _files,
+    "grid": _grid,
     "attack-times": _attack_times,
     "paths": _paths,
     "headline": _headline,

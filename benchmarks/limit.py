@@ -1,6 +1,7 @@
 """The hardware's limit: a gradient's multiplications at the rate of a large matrix product."""
 
-from functools import cache
+from collections.abc import Callable
+from functools import cache, partial
 
 import torch
 from torch import Tensor, nn
@@ -8,8 +9,12 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from benchmarks.timing import seconds
 from lpaa.engine.attention import UnfusedAttention
+from lpaa.engine.int8 import quantised
 from lpaa.engine.layers import Layer
 from lpaa.engine.paths import PATHS
+from lpaa.engine.rewrite import rewrite
+from lpaa.engine.trace import trace, value_of
+from lpaa.engine.workers import Workers
 
 
 def fastest_possible(model: nn.Module, image: Tensor, precision: str) -> float:
@@ -21,6 +26,59 @@ def fastest_possible(model: nn.Module, image: Tensor, precision: str) -> float:
     return sum(
         counter.get_total_flops() / _rate(precision, image.device, counter is backward)
         for counter in (forward, backward)
+    )
+
+
+def integer_kernels(model: nn.Module, image: Tensor) -> float:
+    """Seconds per gradient of oneDNN's byte-to-byte kernels alone, with a copy on each core.
+
+    A backward layer has its forward layer's multiplications, so it is given that one's time.
+    Attention, rounding, sums, masks and all else count as free.
+    """
+    with torch.no_grad(), UnfusedAttention():
+        graph = trace(lambda point: [model(point)], image[None].clone())
+    rewrite(graph)
+    layers = [
+        (node.target, value_of(node.all_input_nodes[0]).shape)
+        for node in graph.nodes
+        if isinstance(node.target, Layer)
+    ]
+    workers = Workers()
+    (kernels,) = workers.map(lambda _: [_bare_kernel(*layer) for layer in layers], [None])
+
+    def passes() -> None:
+        workers.map(lambda _: [kernel().shape for kernel in kernels], range(2 * workers.count))
+
+    return min(seconds(passes) for _ in range(8)) / workers.count
+
+
+def _bare_kernel(layer: Layer, shape: torch.Size) -> Callable[[], Tensor]:
+    onednn, (integers, scales, _) = torch.ops.onednn, quantised(layer.weight)
+    x, zeros = (
+        torch.randint(128, shape, dtype=torch.uint8),
+        torch.zeros(len(scales), dtype=torch.long),
+    )
+    if not layer.is_convolution:
+        weights = onednn.qlinear_prepack(integers, shape), scales, zeros, None
+        return partial(
+            onednn.qlinear_pointwise.default, x, 1.0, 0, *weights, 1.0, 0, None, "none", [], ""
+        )
+    geometry = layer.stride, layer.padding, layer.dilation, layer.groups
+    weights = onednn.qconv_prepack(integers, scales, 1.0, 0, *geometry, shape), scales, zeros, None
+    x = x.contiguous(memory_format=torch.channels_last)
+    return partial(
+        onednn.qconv_pointwise.default,
+        x,
+        1.0,
+        0,
+        *weights,
+        *geometry,
+        1.0,
+        0,
+        None,
+        "none",
+        [],
+        None,
     )
 
 

@@ -47,13 +47,15 @@ def _table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
 def _speed(section: Section) -> str:
     peers = {"plain": "Plain loop", "autocast": "Under autocast", "torchattack": "torchattack"}
     peers = {key: title for key, title in peers.items() if key in section["ResNet-50"]["ms"]}
-    rows = []
+    rows, on_cpu = [], "autocast" not in peers
     for model, result in section.items():
         ms, own = result["ms"], result["ms"]["lpaa"]
         rows.append([
             model + " (random weights)" * result["random_weights"], f"`{result['path']}`",
             f"{own:.3g}", *(f"{ms[key]:.3g} (**{ms[key] / own:.1f}×**)" for key in peers),
-            f"{ms['limit'] / own:.0%}", f"{result['outside_model']:.0%}",
+            f"{ms['limit'] / own:.0%}",
+            *([f"{ms['plain'] / ms['integer_kernels']:.1f}×"] if on_cpu else []),
+            f"{result['outside_model']:.0%}",
         ])  # fmt: skip
     headers = [
         "Surrogate",
@@ -61,6 +63,7 @@ def _speed(section: Section) -> str:
         "lpaa, ms",
         *peers.values(),
         "Of the limit",
+        *["Ceiling"] * on_cpu,
         "Outside the model",
     ]
     return _table(headers, rows)
@@ -144,9 +147,42 @@ def _attack_times(section: Section) -> str:
     return _table(["Attack", "ms per gradient", "To MI-FGSM's", "torchattack, ms"], rows)
 
 
+def _files(section: Section) -> str:
+    times = ", ".join(
+        f"{seconds} s with {layout}" for layout, seconds in section["indexing"].items()
+    )
+    rows = (
+        [
+            count,
+            f"{r['seconds']} s",
+            f"{r['bare']} s",
+            f"{r['seconds'] / r['bare']:.2f}",
+            f"{r['gigabytes']} GB",
+        ]
+        for count in (200, 2000)
+        for r in [section[f"scoring {count}"]]
+    )
+    headers = ["Images", "`lpaa.score`", "Bare forward passes", "Ratio", "Peak memory"]
+    return f"Indexing takes {times}.\n\n{_table(headers, rows)}"
+
+
+def _grid(section: Section) -> str:
+    quick, large = section["quick"], section["large"]
+    added = quick["seconds"] / quick["bare"] - 1
+    rows = [
+        ["`quick` on 32 images", f"{quick['seconds']} s, which is {added:.1%} over the bare work"],
+        ["The same command again", f"{quick['again']} s"],
+        ["The large grid's command again", f"{large['again']} s"],
+        ["`lpaa report` on the large grid", f"{large['report']} s and {large['gigabytes']} GB"],
+    ]
+    return _table(["What", "Takes"], rows)
+
+
 _TABLES: dict[str, Callable[[Section], str]] = {
     "speed": _speed,
     "scaling": _scaling,
+    "files": _files,
+    "grid": _grid,
     "paths": _paths,
     "headline": _headline,
     "attack-success": _attack_success,

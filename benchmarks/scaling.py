@@ -26,7 +26,7 @@ def in_new_process(function: Callable[..., Any], *args: Any) -> Any:
         return pool.submit(function, *args).result()
 
 
-def _peak_gigabytes(who: int) -> float:
+def peak_gigabytes(who: int) -> float:
     if who == resource.RUSAGE_SELF and sys.platform == "linux":  # where it starts at the parent's
         status = Path("/proc/self/status").read_text()
         return round(int(status.partition("VmHWM:")[2].split()[0]) / 1e6, 2)
@@ -45,7 +45,7 @@ def python(folder: Path, count: int, device: torch.device, name: str, settings: 
         "path": results[0],
         "cold": round(cold, 3),
         "warm": round(warm, 3),
-        "gigabytes": _peak_gigabytes(resource.RUSAGE_SELF),
+        "gigabytes": peak_gigabytes(resource.RUSAGE_SELF),
         "plain": round(plain_loop(model, images.to(device), data.labels.to(device)), 6),
     }
 
@@ -54,8 +54,8 @@ def command_line(folder: Path, count: int, device: torch.device) -> dict:
     """From start to exit, with imports, loading the model, and reading and saving images."""
     with tempfile.TemporaryDirectory() as out:
         options = f"--attack mifgsm --surrogate {SURROGATE} --limit {count} --device {device}"
-        whole = _command_seconds("attack", str(folder), "--out", out, *options.split())
-    return {"seconds": round(whole, 2), "gigabytes": _peak_gigabytes(resource.RUSAGE_CHILDREN)}
+        whole = command_seconds("attack", str(folder), "--out", out, *options.split())
+    return {"seconds": round(whole, 2), "gigabytes": peak_gigabytes(resource.RUSAGE_CHILDREN)}
 
 
 def outside_model(folder: Path, device: torch.device) -> float:
@@ -64,15 +64,15 @@ def outside_model(folder: Path, device: torch.device) -> float:
     data, model = lpaa.load_data(folder)[:count], lpaa.load_model(SURROGATE, device)
     with tempfile.TemporaryDirectory() as out:
         lpaa.run_attack(attack, model, data if device.type == "cuda" else data[:4], f"{out}/first")
-        with model_clock(device) as in_model:
+        with model_clock(device, checks=True) as in_model:
             whole = seconds(lambda: lpaa.run_attack(attack, model, data, f"{out}/second"))
             return round(1 - in_model() / whole, 3)
 
 
 def help_seconds() -> float:
-    return round(min(_command_seconds("--help") for _ in range(5)), 2)
+    return round(min(command_seconds("--help") for _ in range(5)), 2)
 
 
-def _command_seconds(*arguments: str) -> float:
+def command_seconds(*arguments: str) -> float:
     command = [sys.executable, "-m", "lpaa", *arguments]
     return seconds(lambda: subprocess.run(command, check=True, capture_output=True))

@@ -8,7 +8,7 @@ from torch import nn
 
 import lpaa
 from benchmarks import peers
-from benchmarks.limit import fastest_possible
+from benchmarks.limit import fastest_possible, integer_kernels
 from benchmarks.timing import model_clock, seconds
 from lpaa.data.dataset import Dataset
 from lpaa.models.classifier import Classifier
@@ -37,15 +37,13 @@ def load(name: str, device: torch.device, random_weights: bool) -> nn.Module:
 def measure(name: str, data: Dataset, device: torch.device, random_weights: bool) -> dict[str, Any]:
     model, on_gpu = load(name, device, random_weights), device.type == "cuda"
     images, labels = data[:4].images().to(device), data[:4].labels.to(device)
-    whole = on_gpu or name == MODELS["ResNet-50"]
-    attack = lpaa.LPAA() if whole else lpaa.LPAA(**_SHORTENED)
-    warm_up = attack if on_gpu else lpaa.LPAA(**_SHORTENED)
-    precision = warm_up.run(model, images, labels).precision
+    attack = lpaa.LPAA() if on_gpu else lpaa.LPAA(**_SHORTENED)
+    precision = attack.run(model, images, labels).precision
 
     # In turns, so that a slow spell of the machine falls on both.
     calls, plain = [], []
     with model_clock(device) as in_model:
-        for _ in range(3):
+        for _ in range(2):
             calls.append(seconds(lambda: attack(model, images, labels)))
             plain.append(peers.plain_loop(model, images, labels))
         outside = 1 - in_model() / sum(calls)
@@ -57,6 +55,8 @@ def measure(name: str, data: Dataset, device: torch.device, random_weights: bool
     }
     if on_gpu:
         times["autocast"] = peers.plain_loop(model, images, labels, autocast=True)
+    else:
+        times["integer_kernels"] = integer_kernels(model, images[0])
     return {
         "path": precision,
         "random_weights": random_weights,

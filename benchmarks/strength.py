@@ -47,7 +47,7 @@ def _targets(run: RunFolder) -> list[str]:
 
 @cache
 def _predictions(target: str, files: tuple[Path, ...], device: torch.device) -> NDArray[np.int64]:
-    return predict(_load(MODELS[target], device), files).numpy()
+    return predict(_load(MODELS[target], device), files).classes
 
 
 def outcomes(run: RunFolder, clean: RunFolder, device: torch.device) -> tuple[NDArray, NDArray]:

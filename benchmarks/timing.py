@@ -2,13 +2,16 @@
 
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 from unittest.mock import patch
 
 import torch
 
+from lpaa.bench import predict
+from lpaa.engine import engine
 from lpaa.engine.engine import Engine
+from lpaa.models import inspected
 
 
 def seconds(function: Callable[[], Any]) -> float:
@@ -25,9 +28,15 @@ def _wait() -> None:
 
 
 @contextmanager
-def model_clock(device: torch.device) -> Iterator[Callable[[], float]]:
-    """Yield a function that gives the seconds spent in the surrogate so far."""
-    spans, evaluate = [], Engine.evaluate
+def model_clock(device: torch.device, *, checks: bool = False) -> Iterator[Callable[[], float]]:
+    """Yield a function that gives the seconds spent in the surrogate so far.
+
+    With `checks`, that includes its passes in the checks before a run.
+    """
+    spans, places = [], [(Engine, "evaluate")]
+    if checks:
+        places += [(Engine, "exact_gradient"), (predict, "logits_for")]
+        places += [(engine, "probe"), (inspected, "probe")]
 
     def now() -> Any:
         if device.type != "cuda":
@@ -36,10 +45,13 @@ def model_clock(device: torch.device) -> Iterator[Callable[[], float]]:
         event.record()
         return event
 
-    def timed(*args: Any) -> Any:
-        start, result = now(), evaluate(*args)
-        spans.append((start, now()))
-        return result
+    def clocked(function: Callable[..., Any]) -> Callable[..., Any]:
+        def timed(*args: Any) -> Any:
+            start, result = now(), function(*args)
+            spans.append((start, now()))
+            return result
+
+        return timed
 
     def total() -> float:
         if device.type != "cuda":
@@ -47,5 +59,7 @@ def model_clock(device: torch.device) -> Iterator[Callable[[], float]]:
         _wait()
         return sum(start.elapsed_time(end) for start, end in spans) / 1000
 
-    with patch.object(Engine, "evaluate", timed):
+    with ExitStack() as stack:
+        for owner, name in places:
+            stack.enter_context(patch.object(owner, name, clocked(getattr(owner, name))))
         yield total

@@ -3,7 +3,7 @@ import sys
 
 import pytest
 import torch
-from helpers import small_classifier, write_data
+from helpers import COLOURS, small_classifier, write_colours, write_data
 from hypothesis import settings
 
 from lpaa.cli.main import main
@@ -25,14 +25,22 @@ def data(tmp_path):
 
 
 @pytest.fixture
+def work(tmp_path, monkeypatch):
+    """The working folder, with 24 images in `data` and three models of them in `nets.py`."""
+    write_colours(tmp_path / "data")
+    (tmp_path / "nets.py").write_text(COLOURS)
+    monkeypatch.chdir(tmp_path)
+    return tmp_path
+
+
+@pytest.fixture
 def small_models(monkeypatch):
-    def load(name, device):
-        model = small_classifier(int(name != "resnet50.tv_in1k")).to(device)
-        model.name = name
+    def load(spec, device):
+        model = small_classifier(int(spec.source != "resnet50.tv_in1k")).to(device)
+        model.name = spec.source
         return model
 
-    for module in ("runner", "scoring"):
-        monkeypatch.setattr(f"lpaa.bench.{module}.load_model", load)
+    monkeypatch.setattr("lpaa.models.loading._named", load)
 
 
 @pytest.fixture

@@ -2,6 +2,7 @@
 
 from contextlib import contextmanager
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from PIL import Image
@@ -127,3 +128,57 @@ def first_step(attack, model, images, labels, delta=0):
     keys = Keys.for_images(0, range(len(images)), images)
     state = State(LInf(attack.eps), delta + 0 * images, 0 * images, 0 * images)
     return Step(attack, Chunk(images, labels, keys, engine), state, state.delta, keys)
+
+
+COLOURS = """
+import torch
+from torch import nn
+
+
+class Colours(nn.Module):
+    # Class k is the colour whose red, green and blue are the bits of k.
+    def __init__(self, classes=8, seed=0):
+        super().__init__()
+        bits = torch.tensor([[k & 1, k >> 1 & 1, k >> 2 & 1] for k in range(classes)])
+        noise = torch.randn(classes, 3, generator=torch.Generator().manual_seed(seed))
+        self.centres = nn.Parameter(0.45 + 0.1 * bits + 0.004 * noise)
+
+    def forward(self, images):
+        return -300 * (images.mean((2, 3))[:, None] - self.centres).square().sum(2)
+
+
+def first():
+    return Colours()
+
+
+def second():
+    return Colours(seed=1)
+
+
+def third():
+    return Colours(seed=2)
+"""
+
+
+def colours(classes=8, seed=0):
+    names = {}
+    exec(COLOURS, names)
+    return names["Colours"](classes, seed)
+
+
+def write_colour(file, label, size=(12, 12), seed=0):
+    """An image that `colours()` takes for this class."""
+    bits = np.array([label & 1, label >> 1 & 1, label >> 2 & 1])
+    noise = np.random.default_rng([seed, label]).normal(0, 4, (*size, 3))
+    file.parent.mkdir(parents=True, exist_ok=True)
+    Image.fromarray((115 + 25 * bits + noise).round().astype(np.uint8)).save(file, "PNG")
+
+
+def write_colours(folder, count=24, offset=0):
+    """In the TransferAttack layout, with `offset` added to the labels."""
+    lines = ["filename,label,targeted_label"]
+    for number in range(count):
+        write_colour(folder / f"images/p{number:02}.png", number % 8, seed=number)
+        lines.append(f"p{number:02}.png,{number % 8 + offset},{(number + 1) % 8 + offset}")
+    (folder / "labels.csv").write_text("\n".join(lines) + "\n")
+    return folder

@@ -19,7 +19,8 @@ from lpaa.data.images import to_levels
 
 MODEL = small_net()
 JOINED = "dim+lpa+pi dim+tim+sim admix+lpa+pi pgn+pi gra+lpa+pi mef+sim ops+dim pgn+decowa l2t+pi"
-NAMES = [*REGISTRY, *JOINED.split(), "vni+mumodig", "anda+lpa+pi", "pna+patchout", "sgm+tgr"]
+GUIDED = [name for name in REGISTRY if name != "noise"]
+NAMES = [*GUIDED, *JOINED.split(), "vni+mumodig", "anda+lpa+pi", "pna+patchout", "sgm+tgr"]
 
 
 def model_for(name):
@@ -157,3 +158,13 @@ def test_the_callers_autograd_mode_changes_nothing(mode, precision):
         inside = run()
 
     assert torch.equal(inside, run())
+
+
+def test_noise_fills_the_budget_with_no_gradient():
+    images = torch.full((2, 3, 40, 40), 0.5, dtype=torch.float64)
+
+    result = lpaa.get_attack("noise", eps=0.25).run(MODEL, images, [0, 1])
+
+    assert result.gradients_per_image == 0
+    assert result.images.unique().tolist() == [0.25, 0.75]
+    assert result.images.mean() == pytest.approx(0.5, abs=0.01)

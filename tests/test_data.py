@@ -45,10 +45,10 @@ def test_label_files_as_spreadsheets_save_them(tmp_path, text):
         ("a.png,1\nA.jpg,2", "line 3: 'A' is on line 2 too"),
         ("../a.png,1", "not the name of a file below"),
         ("/a.png,1", "not the name of a file below"),
-        ("a.png,cat", "line 2: a class must be a whole number"),
+        ("a.png,cat\nb.png,2", "line 2: a class must be a whole number"),
         ("a.png,1.5", "whole number"),
         ("a.png,1.23E+03", "whole number"),
-        ("a.png,", "whole number"),
+        ("a.png,", "has no label"),
         ("", "lists no images"),
     ],
 )

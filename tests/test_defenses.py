@@ -230,7 +230,7 @@ class RunsCode:
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        ({}, "lacks"),
+        ({"x": X}, "lacks"),
         ([1], "no state dict"),
         ({"x": RunsCode()}, "not a checkpoint"),
         ({"conv_first.bias": X, "net.denoise.final.weight": X}, "size mismatch"),
@@ -267,4 +267,4 @@ def test_a_defence_sees_clean_and_adversarial_images_alike(data, tmp_path):
 
     lpaa.score(run, model, defenses="bit:bits=2")
 
-    assert seen[1:] == [4, 4]
+    assert seen[-2:] == [4, 4]

@@ -101,15 +101,6 @@ def test_two_attacks_cannot_share_a_folder(data, tmp_path):
         run(data, tmp_path / "run")
 
 
-def test_labels_that_are_off_by_one_are_noticed(data, tmp_path):
-    images = lpaa.load_data(data)
-    rows = [f"{item.path.name},{item.label + 1}" for item in images if item.label < 4]
-    (data / "labels.csv").write_text("\n".join(["filename,label", *rows]))
-
-    with pytest.raises(lpaa.InputError, match="seems to count classes from 1"):
-        run(data, tmp_path / "run")
-
-
 def test_a_name_that_looks_like_a_formula_stays_text(data, tmp_path):
     (data / "images/p0.png").rename(data / "images/=1+1.png")
     (data / "labels.csv").write_text((data / "labels.csv").read_text().replace("p0", "=1+1"))

@@ -48,9 +48,11 @@ from .attacks.step import Draw as Draw
 from .attacks.step import Rows as Rows
 from .attacks.step import Step as Step
 from .attacks.views import View as View
+from .bench.grid.run import benchmark as benchmark
+from .bench.report.write import report as report
 from .bench.runner import run_attack as run_attack
 from .bench.scoring import score as score
-from .data.dataset import load_data as load_data
+from .data.layouts import load_data as load_data
 from .defenses import Defense as Defense
 from .defenses.registry import get_defense as get_defense
 from .errors import InputError as InputError

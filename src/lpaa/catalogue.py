@@ -32,7 +32,7 @@ def attacks() -> Catalogue:
 
 
 def defenses() -> Catalogue:
-    from lpaa.defenses.registry import DEFENSES  # imports timm, which takes a second
+    from lpaa.defenses.registry import DEFENSES
 
     rows = [
         (name, kind.summary, kind.paper, _text({f.name: f.default for f in fields(kind)}))
@@ -42,7 +42,20 @@ def defenses() -> Catalogue:
     return Catalogue(("Name", "Method", "Paper", "Settings"), rows, note)
 
 
-CATALOGUES = {"attacks": attacks, "defenses": defenses}
+def suites() -> Catalogue:
+    from lpaa.bench.grid.entries import entries_of
+    from lpaa.bench.grid.suite import built_in_names, load_suite
+
+    rows = []
+    for name in built_in_names():
+        suite, folder = load_suite(name)
+        gradients = sum(entry.build().cost for entry in entries_of(suite, folder))
+        rows.append((name, suite.description, f"{gradients:,}"))
+    note = "Gradients are per image, over all attacks. `lpaa bench NAME --dry-run` gives the time."
+    return Catalogue(("Name", "What it measures", "Gradients"), rows, note)
+
+
+CATALOGUES = {"attacks": attacks, "defenses": defenses, "suites": suites}
 
 
 def _text(settings: Mapping[str, Any]) -> str:

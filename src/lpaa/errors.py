@@ -1,7 +1,8 @@
 """The one error that blames the input, and the checks on settings that raise it."""
 
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import contextmanager
 from numbers import Integral, Real
 
 
@@ -36,6 +37,22 @@ def require_switch(name: str, value: object) -> None:
 def require_choice(name: str, value: object, choices: Collection[str]) -> None:
     if not isinstance(value, str) or value not in choices:
         raise InputError(f"{name} must be one of {', '.join(choices)}; got {value!r}.")
+
+
+def require_known(owner: str, settings: Iterable[str], known: Collection[str]) -> None:
+    for name in settings:
+        if name not in known:
+            raise InputError(f"{owner} has no setting {name!r}. It takes: {', '.join(known)}.")
+
+
+@contextmanager
+def needs_extra(extra: str) -> Iterator[None]:
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        raise InputError(
+            f"This needs {error.name}. In lpaa's folder, run: pip install '.[{extra}]'"
+        ) from error
 
 
 def first_line(error: BaseException) -> str:

@@ -1,5 +1,6 @@
 """Settings as they are typed on the command line."""
 
+import re
 from typing import Any
 
 from lpaa.errors import InputError
@@ -23,6 +24,11 @@ def parse_value(text: str) -> Any:
         return int(text) if text.lstrip("+-").isdecimal() else float(text)
     except (ValueError, ZeroDivisionError):
         return text
+
+
+def split_assignments(text: str) -> list[str]:
+    """Split at each comma before a `name=`. A path or a list of numbers keeps its own."""
+    return re.split(r",(?=\s*\w+\s*=)", text)
 
 
 def parse_settings(assignments: list[str], **options: Any) -> dict[str, Any]:

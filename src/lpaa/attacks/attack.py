@@ -18,14 +18,21 @@ from lpaa.attacks.keys import Keys
 from lpaa.attacks.loop import Chunk, State, ascend
 from lpaa.attacks.objectives import Objective
 from lpaa.attacks.part import Part
-from lpaa.attacks.plugins import source_hash
 from lpaa.attacks.pool import Partners, Pool
 from lpaa.attacks.rules import Momentum, Rule
 from lpaa.attacks.samplers import LPA, Point, Sampler
 from lpaa.attacks.views import View
 from lpaa.engine.engine import Engine
 from lpaa.engine.state import own_autograd_state
-from lpaa.errors import InputError, require_choice, require_count, require_number, require_switch
+from lpaa.errors import (
+    InputError,
+    require_choice,
+    require_count,
+    require_known,
+    require_number,
+    require_switch,
+)
+from lpaa.user_code import source_hash
 
 
 @dataclass(frozen=True)
@@ -241,9 +248,7 @@ class Attack:
 
 
 def _built(kind: Any, settings: dict[str, Any]) -> Any:
-    known = [each.name for each in fields(kind)]
-    for name in settings.keys() - known:
-        raise InputError(f"{kind.__name__} has no setting {name!r}. It takes: {', '.join(known)}.")
+    require_known(kind.__name__, settings, [each.name for each in fields(kind)])
     return kind(**settings)
 
 
@@ -261,7 +266,8 @@ def _check_moved(state: State, ids: Sequence[str]) -> None:
             )
         if momentum == change == 0:
             warnings.warn(
-                f"The surrogate's gradient for image {id_} is zero, so the attack did not move it.",
+                f"The surrogate's gradient for image {id_} is zero, so the attack did not move it. "
+                "If the surrogate is only too sure of itself, set loss=logit.",
                 stacklevel=5,
             )
 
@@ -270,7 +276,7 @@ def _describe(value: Any) -> Any:
     if is_dataclass(value) or isinstance(value, Part):
         names = [each.name for each in fields(value)] if is_dataclass(value) else vars(value)
         settings = {name: _describe(getattr(value, name)) for name in names}
-        if source := source_hash(value):
+        if source := source_hash(type(value)):
             settings["source_sha256"] = source
         return settings if isinstance(value, Attack) else {"part": type(value).__name__} | settings
     if isinstance(value, Pool):

@@ -36,6 +36,17 @@ class Mean(Estimator):
         return step.mean_gradient(step.attack.sampler)
 
 
+@dataclass(frozen=True)
+class Guess(Estimator):
+    """A random direction, which asks nothing of the surrogate: the control for any attack."""
+
+    def __call__(self, step: Step) -> Tensor:
+        return step.keys.at("guess").symmetric(*step.delta.shape[1:])
+
+    def cost(self, attack: "Attack") -> float:
+        return 0
+
+
 class _WithCentre(Estimator):
     def cost(self, attack: "Attack") -> float:
         return (1 + attack.sampler.n) * attack.gradients_per_probe

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from lpaa.attacks.derivatives import Derivative
-from lpaa.engine.callers_model import logits_of
+from lpaa.engine.outputs import logits_of
 from lpaa.errors import InputError, require_choice, require_number, require_switch
 
 

@@ -30,6 +30,7 @@ _recipe("gmipi", "Init: PI's first phase", "CVPR 2026", INITS["gmipi"])
 _recipe("lpapi", "Init: PI's second phase", "CVPR 2026", INITS["lpapi"])
 _recipe("random", "Init: uniform noise", "CVPR 2026", INITS["random"])
 
+_recipe("noise", "Control: random signs", "", estimators.Guess(), Sign(), steps=1)
 FGSM = _recipe("fgsm", "One sign step", "Goodfellow 2015", Sign(), steps=1)
 IFGSM = _recipe("ifgsm", "Sign steps", "Kurakin 2017", Sign())
 PGD = _recipe("pgd", "Sign steps from a random start", "Madry 2018", Sign(), RandomStart())

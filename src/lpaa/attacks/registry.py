@@ -4,10 +4,10 @@ from typing import Any
 
 from lpaa.attacks.attack import Attack
 from lpaa.attacks.part import Part
-from lpaa.attacks.plugins import load_plugin
 from lpaa.attacks.recipes import REGISTRY
 from lpaa.attacks.settings import Recipe, combine
 from lpaa.errors import InputError
+from lpaa.user_code import run_file
 
 
 def get_attack(*pieces: str | Recipe | Part, **settings: Any) -> Attack:
@@ -19,9 +19,13 @@ def get_attack(*pieces: str | Recipe | Part, **settings: Any) -> Attack:
     return combine([_recipe(each) for each in named], settings)
 
 
+def _instance(found: object) -> object:
+    return found() if isinstance(found, type) and issubclass(found, Part) else found
+
+
 def _recipe(piece: object) -> Recipe:
     if isinstance(piece, str) and ".py:" in piece:
-        piece = load_plugin(piece.strip())
+        piece = run_file(piece.strip(), _instance)
     if isinstance(piece, Recipe):
         return piece
     if isinstance(piece, Part):

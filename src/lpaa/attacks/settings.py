@@ -14,7 +14,7 @@ from lpaa.attacks.objectives import Objective
 from lpaa.attacks.rules import Momentum, Rule
 from lpaa.attacks.samplers import LPA, Point, Sampler
 from lpaa.attacks.views import View
-from lpaa.errors import InputError, require_choice
+from lpaa.errors import InputError, require_choice, require_known
 
 INITS: dict[str, Init] = {
     "none": Zero(),
@@ -67,11 +67,7 @@ def combine(recipes: Sequence[Recipe], settings: Mapping[str, Any]) -> Attack:
     known = _names([part for parts in slots.values() for part in parts])
     mixes = any(part.partners_needed() for slot in (*_SINGLE, "views") for part in slots[slot])
     own = _OWN_SETTINGS + ("pool",) * mixes
-    for setting in settings:
-        if setting not in known and setting not in own:
-            raise InputError(
-                f"{name} has no setting {setting!r}. It takes: {', '.join([*own, *known])}, init."
-            )
+    require_known(name, settings, [*own, *known, "init"])
     if settings.get("norm") == "l2" and "eps" not in settings:
         raise InputError("An L2 budget has no default. Give eps, such as 10 for 224 × 224 images.")
 

@@ -1,18 +1,45 @@
 """Predictions on image files, in full precision and with memory that does not grow."""
 
-from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from itertools import groupby, islice
 from pathlib import Path
+from typing import NamedTuple, TypeVar
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from lpaa.data.images import read_image
 from lpaa.defenses import Defense
-from lpaa.engine.callers_model import borrowed, logits_of, placement_of
+from lpaa.engine.callers_model import borrowed, placement_of
+from lpaa.engine.outputs import logits_of
 from lpaa.engine.state import is_out_of_memory, own_autograd_state, without_tf32
 from lpaa.errors import InputError
 from lpaa.models.classifier import name_of
+
+Item = TypeVar("Item")
+Outcome = TypeVar("Outcome")
+
+
+class Predictions(NamedTuple):
+    classes: NDArray[np.int64]
+    confidences: NDArray[np.float64]
+
+
+def read_ahead(
+    read: Callable[[Item], Outcome], items: Iterable[Item], ahead: int = 16
+) -> Iterator[Outcome]:
+    """`map` in threads, holding at most `ahead` results."""
+    with ThreadPoolExecutor(min(ahead, max(2, torch.get_num_threads()))) as pool:
+        coming: deque[Future[Outcome]] = deque()
+        for item in items:
+            coming.append(pool.submit(read, item))
+            if len(coming) > ahead:
+                yield coming.popleft().result()
+        yield from (each.result() for each in coming)
 
 
 def logits_for(
@@ -20,12 +47,19 @@ def logits_for(
 ) -> Tensor:
     """The model's logits for uint8 (N, C, H, W) pixels, on the CPU."""
     device, dtype = placement_of(model)
-    with own_autograd_state(device), borrowed(model), without_tf32(device):
-        images = (pixels.to(device).contiguous().float() / 255).to(dtype)
-        logits = (defense.logits(model, images, ids) if defense else logits_of(model(images))).cpu()
-    if logits.isnan().any():
-        raise InputError(f"{name_of(model)} gives NaN logits. Check its weights.")
-    return logits
+    try:
+        with own_autograd_state(device), borrowed(model), without_tf32(device):
+            images = (pixels.to(device).contiguous().float() / 255).to(dtype)
+            logits = defense.logits(model, images, ids) if defense else logits_of(model(images))
+    except RuntimeError as error:
+        if len(pixels) == 1 or not is_out_of_memory(error):
+            raise
+    else:
+        if logits.isnan().any():
+            raise InputError(f"{name_of(model)} gives NaN logits. Check its weights.")
+        return logits.cpu()
+    halves = slice(len(pixels) // 2), slice(len(pixels) // 2, None)
+    return torch.cat([logits_for(model, pixels[half], defense, ids[half]) for half in halves])
 
 
 def predict(
@@ -35,21 +69,18 @@ def predict(
     advance: Callable[[int], None] | None = None,
     defense: Defense | None = None,
     ids: Sequence[str] = (),
-) -> Tensor:
+) -> Predictions:
     """The top class of each file. `ids` key the random draws of a defence."""
-    size = 8 if placement_of(model)[0].type == "cpu" else 64
+    usual = 8 if placement_of(model)[0].type == "cpu" else 64
     classes: list[int] = []
-    with ThreadPoolExecutor() as pool:
-        while len(classes) < len(files):
-            batch = slice(len(classes), len(classes) + size)
-            pixels = torch.stack(list(pool.map(read, files[batch])))
-            try:
-                classes += logits_for(model, pixels, defense, ids[batch]).argmax(1).tolist()
-            except RuntimeError as error:
-                if len(pixels) == 1 or not is_out_of_memory(error):
-                    raise
-                size = len(pixels) // 2
-                continue
+    confidences: list[float] = []
+    for shape, images in groupby(read_ahead(read, files, 2 * usual), key=Tensor.size):
+        size = min(max(usual * 224**2 // shape[1:].numel(), 1), 4 * usual)
+        while batch := list(islice(images, size)):
+            its_ids = ids[len(classes) : len(classes) + len(batch)]
+            logits = logits_for(model, torch.stack(batch), defense, its_ids).double()
+            classes += logits.argmax(1).tolist()
+            confidences += logits.softmax(1).amax(1).tolist()
             if advance:
-                advance(len(pixels))
-    return torch.tensor(classes)
+                advance(len(batch))
+    return Predictions(np.array(classes, np.int64), np.array(confidences))

@@ -1,57 +1,54 @@
-"""Success rates of a run folder's saved files on models of the user's choice."""
+"""Success rates of saved adversarial images on models of the user's choice."""
 
 import logging
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import numpy as np
-import pandas as pd
-from numpy.typing import NDArray
-from torch import nn
+import torch
 
-from lpaa.bench.predict import logits_for, predict
+from lpaa.bench import accuracy, saved
+from lpaa.bench.predict import predict, read_ahead
 from lpaa.bench.progress import progress_bar
-from lpaa.bench.statistics import mean_rate, wilson
-from lpaa.data.images import read_image
-from lpaa.data.run_folder import RunFolder, SavedImage, gradients_per_image
+from lpaa.bench.rates import Outcome, rates
+from lpaa.bench.saved import SavedSet
+from lpaa.data.dataset import Dataset
+from lpaa.data.images import image_size
+from lpaa.data.layouts import load_data
+from lpaa.data.run_folder import RunFolder
 from lpaa.defenses import Defense
-from lpaa.defenses.registry import get_defense
+from lpaa.defenses.registry import Defenses, resolve_defenses
 from lpaa.errors import InputError
-from lpaa.models.classifier import Classifier, name_of, weights_hash
-from lpaa.models.loading import Models, load_model, resolve_device, resolve_models
+from lpaa.models.devices import on_device, resolve_device
+from lpaa.models.identity import is_same_network
+from lpaa.models.inspected import Inspected, require_same_classes
+from lpaa.models.loading import Models, load_models
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 log = logging.getLogger("lpaa")
 
-Defenses = str | Defense | Sequence[str | Defense | None] | None
-"""None or `"none"` is the bare target."""
 
-
-@dataclass(frozen=True)
-class Outcome:
-    """What one target made of each image."""
-
-    about: dict[str, Any]
-    correct: NDArray[np.bool_]
-    """Right when clean."""
-    fooled: NDArray[np.bool_]
-
-
-def score(
-    folder: str | Path,
-    targets: Models = (),
-    *,
-    defenses: Defenses = None,
-    device: str = "auto",
-    progress: bool = False,
-) -> pd.DataFrame:
-    """Score a run folder in float32. One row per target and defence; rates are fractions.
+def score(folder: str | Path, targets: Models = (), **options: Any) -> "pd.DataFrame":
+    """Score saved images in float32. One row per target and defence; rates are fractions.
 
     `success` counts the images that the target gets right when clean, `success_all` all images.
     The frame's `attrs` describe the run, and hold the means over the black-box targets.
+
+    Args:
+        folder: A run folder or, with `clean`, images that another tool made.
+        targets: Names or models.
+        defenses: Names or `Defense`s, each of which goes in front of each target.
+        clean: The data that the images were made from.
+        surrogates, targeted, fit: For another tool's folder, how it was made.
+        force: Go on although a target's clean accuracy points to a mistake.
+        device, progress: Where named models run, and whether to show progress.
     """
-    summary = summarise(folder, targets, defenses=defenses, device=device, progress=progress)
+    import pandas as pd
+
+    summary = summarise(folder, targets, **options)
     table = pd.DataFrame(summary.pop("targets"))
     table["gradients_per_image"] = summary["gradients_per_image"]
     table.attrs.update(summary)
@@ -59,144 +56,157 @@ def score(
 
 
 def summarise(
-    folder: str | Path, targets: Models, *, defenses: Defenses, device: str, progress: bool
+    folder: str | Path,
+    targets: Models,
+    *,
+    defenses: Defenses = None,
+    clean: Dataset | str | Path | None = None,
+    surrogates: Models = (),
+    targeted: bool = False,
+    fit: str | None = None,
+    force: bool = False,
+    device: str = "auto",
+    progress: bool = False,
 ) -> dict[str, Any]:
     """The scores as plain values, which is what `lpaa score --json` prints."""
-    run = RunFolder(folder)
-    manifest = run.manifest()
-    if manifest is None:
-        raise InputError(f"{run.path} is not a run folder. Give the --out of an `lpaa attack`.")
-    chunks = run.chunks()
-    images = [image for chunk in chunks for image in chunk.images]
-    if not images:
-        raise InputError(f"{run.path} has no finished images yet. Run its attack again to go on.")
-    for file in (file for chunk in chunks for file in run.missing_files(chunk)):
-        raise InputError(f"{file} is missing. Run its attack again, which remakes it.")
-    guards, on = _resolve_defenses(defenses), resolve_device(device)
-    in_front = [guard for guard in guards if not (guard and guard.own_classifier)]
-    models = resolve_models(targets, "target") if in_front or targets else []
-    if models and not in_front:
-        in_front = [None]
-    largest, lengths = zip(*(_change(run, image.id) for image in images), strict=True)
-    if len(images) < manifest["images_planned"]:
-        log.warning(
-            "The attack has finished %d of %d images.", len(images), manifest["images_planned"]
-        )
+    images = _open(Path(folder), clean, surrogates, targeted, fit)
+    on, count, about = resolve_device(device), len(images.data), images.about
+    pairs = _pairs(targets, resolve_defenses(defenses), _first_size(images))
+    for model in pairs:
+        classes = images.classes or model.classes
+        if images.data.is_labelled:
+            require_same_classes(
+                model.name, model.classes, classes, "this run's surrogate or first target"
+            )
+        data = accuracy.settled(images.data, model, images.read_clean, force=force)
+        images = replace(images, data=data, classes=classes)
+    largest, lengths, sizes = zip(
+        *read_ahead(lambda p: _change(images, p), images.files), strict=True
+    )
+    if count < about["images_planned"]:
+        log.warning("The attack has finished %d of %d images.", count, about["images_planned"])
 
-    outcomes = []
-    for each in models:  # one in memory at a time
-        model = load_model(each, on) if isinstance(each, str) else each
-        outcomes += [_outcome(model, guard, run, manifest, images, progress) for guard in in_front]
-    for guard in guards:
-        if guard and guard.own_classifier:
-            model = guard.own_classifier.to(on)
-            outcomes.append(_outcome(model, guard, run, manifest, images, progress))
-    settings = manifest["settings"]
-    black_box = [outcome for outcome in outcomes if not outcome.about["white_box"]]
-    labels = dict.fromkeys(outcome.about["defense"] for outcome in outcomes)
+    rows: list[dict[str, Any]] = []
+    outcomes, labelled = [], images.data.is_labelled
+    for model, guards in pairs.items():
+        is_named = getattr(model.model, "is_named", False)
+        with on_device(model, on if is_named else None), model.tuned_for(2 * count * len(guards)):
+            for guard in guards:
+                outcomes.append(_outcome(model, guard, images, progress))
+                row = {"model": model.name, "defense": guard and guard.label}
+                rows.append(
+                    row | rates(outcomes[-1:], labelled=labelled) | _about(model, images, sizes)
+                )
+
+    def means(*defenses: str | None) -> dict[str, Any]:
+        chosen = [row["defense"] in defenses and not row["white_box"] for row in rows]
+        return _means([o for o, keep in zip(outcomes, chosen, strict=True) if keep], labelled)
+
+    labels = dict.fromkeys(row["defense"] for row in rows)
+    base = images.data.numbering.base if labelled else None
     return {
-        "attack": settings["attack"]["name"],
-        "eps": settings["attack"]["eps"],
-        "norm": settings["attack"]["norm"],
-        "targeted": settings["attack"]["objective"]["targeted"],
-        "surrogates": [surrogate["name"] for surrogate in settings["surrogates"]],
-        "images": len(images),
-        "images_planned": manifest["images_planned"],
-        "gradients_per_image": gradients_per_image(chunks),
+        "labels": images.data.summary(),
+        "label_base": base,
+        **about,
+        "surrogates": [surrogate["name"] for surrogate in images.surrogates],
+        "images": count,
+        "labelled": labelled,
+        "size": list(sizes[0]) if len(set(sizes)) == 1 else "native",
+        "fit": images.fit,
         "max_change": max(largest),
         "max_l2": max(lengths),
-        **_means(black_box),
-        "defenses": [
-            {"defense": label} | _means([o for o in black_box if o.about["defense"] == label])
-            for label in labels
-        ],
-        "targets": [_rates(outcome) for outcome in outcomes],
+        **means(*labels),
+        "defenses": [{"defense": label} | means(label) for label in labels],
+        "targets": rows,
     }
 
 
-def _resolve_defenses(defenses: Defenses) -> list[Defense | None]:
-    given = [defenses] if isinstance(defenses, str | Defense | None) else list(defenses) or [None]
-    if not all(isinstance(each, str | Defense | None) for each in given):
-        raise InputError(f"A defence must be a name or an lpaa.Defense; got {given!r:.60}.")
-    built = [None if d == "none" else get_defense(d) if isinstance(d, str) else d for d in given]
-    return list({guard and guard.label: guard for guard in built}.values())
+def _open(
+    folder: Path,
+    clean: Dataset | str | Path | None,
+    surrogates: Models,
+    targeted: bool,
+    fit: str | None,
+) -> SavedSet:
+    run = RunFolder(folder)
+    data = load_data(clean) if isinstance(clean, str | Path) else clean
+    if manifest := run.manifest():
+        if surrogates or targeted or fit:
+            raise InputError(
+                f"{folder} is a run folder, which records its surrogates, aim and fit. "
+                "Leave out --surrogate, --targeted and --fit."
+            )
+        return saved.from_run(run, manifest, data)
+    if data is None:
+        raise InputError(
+            f"{folder} is not a run folder. Give the --out of an `lpaa attack` or, for another "
+            "tool's images, name their originals with --clean DATA."
+        )
+    images = saved.from_other_tool(folder, data, targeted=targeted, fit=fit)
+    if not surrogates:
+        log.warning("No --surrogate is named, so every target counts as black-box.")
+        return images
+    models = load_models(surrogates, "surrogate", "cpu")
+    return replace(images, surrogates=[Inspected(m, _first_size(images)).identity for m in models])
 
 
-def _change(run: RunFolder, id_: str) -> tuple[int, float]:
-    """The largest in 8-bit levels, and the L2 length in [0, 1] units."""
-    clean, adversarial = read_image(run.clean_file(id_)), read_image(run.adversarial_file(id_))
-    if clean.shape != adversarial.shape:
-        raise InputError(f"{run.adversarial_file(id_)} and its clean image differ in size.")
-    change = adversarial.double() - clean
-    return int(change.abs().max()), float(change.norm()) / 255
+def _first_size(images: SavedSet) -> tuple[int, int]:
+    return image_size(next(iter(images.files.values())))
+
+
+def _pairs(
+    targets: Models, guards: Sequence[Defense | None], size: tuple[int, int]
+) -> dict[Inspected, list[Defense | None]]:
+    """Each model with the defences to score it behind. All are loaded before any long work."""
+    in_front = [guard for guard in guards if not (guard and guard.own_classifier)]
+    models = load_models(targets, "target", "cpu") if in_front or targets else []
+    pairs = {Inspected(model, size): in_front or [None] for model in models}
+    for guard in guards:
+        if guard and guard.own_classifier:
+            pairs[Inspected(guard.own_classifier, size)] = [guard]
+    return pairs
+
+
+def _change(images: SavedSet, path: Path) -> tuple[int, float, torch.Size]:
+    """The largest in 8-bit levels, the L2 length in [0, 1] units, and the image's size."""
+    change = images.change(path).numpy()
+    length = float((change * change).sum(dtype=float)) ** 0.5 / 255
+    return int(abs(change).max()), length, torch.Size(change.shape[1:])
 
 
 def _outcome(
-    model: nn.Module,
-    defense: Defense | None,
-    run: RunFolder,
-    manifest: dict[str, Any],
-    images: Sequence[SavedImage],
-    progress: bool,
+    model: Inspected, defense: Defense | None, images: SavedSet, progress: bool
 ) -> Outcome:
-    name, settings, weights = name_of(model), manifest["settings"], weights_hash(model)
-    classes = logits_for(model, read_image(run.clean_file(images[0].id))[None]).shape[1]
-    if classes != manifest["classes"]:
-        raise InputError(
-            f"{name} has {classes} classes, but this run's labels are for {manifest['classes']}. "
-            "Choose a target with the surrogate's classes."
+    data, files = images.data, images.files
+    title = f"{model.name} behind {defense.name}" if defense else model.name
+    with progress_bar(title, 2 * len(data), show=progress) as advance:
+        clean = predict(model, list(files), images.read_clean, advance, defense, data.ids)
+        adversarial = predict(
+            model, list(files.values()), images.read_adversarial, advance, defense, data.ids
         )
-    title, ids = f"{name} behind {defense.name}" if defense else name, [each.id for each in images]
-    with progress_bar(title, 2 * len(images), show=progress) as advance:
-        clean, adversarial = (
-            predict(model, list(map(file, ids)), advance=advance, defense=defense, ids=ids).numpy()
-            for file in (run.clean_file, run.adversarial_file)
-        )
-    labels = np.array([image.label for image in images])
-    if settings["attack"]["objective"]["targeted"]:
-        fooled = adversarial == np.array([image.target for image in images])
-    else:
-        fooled = adversarial != labels
-    resized = isinstance(model, Classifier) and list(model.size) != settings["size"]
-    about = {
-        "model": name,
-        "defense": defense.label if defense else None,
-        "white_box": any(weights == each["weights_sha256"] for each in settings["surrogates"]),
-        "weights_sha256": weights,
-        "resized_to": list(model.size) if resized else None,  # type: ignore[arg-type]
+    labels = data.labels.numpy() if data.is_labelled else None
+    wanted = data.targets.numpy() if images.about["targeted"] else None
+    return Outcome.of(clean.classes, adversarial.classes, labels, wanted)
+
+
+def _about(model: Inspected, images: SavedSet, sizes: Sequence[torch.Size]) -> dict[str, Any]:
+    description = model.description
+    return {
+        "white_box": any(is_same_network(model.identity, each) for each in images.surrogates),
+        "weights_sha256": description["weights_sha256"],
+        "mean": description.get("mean"),
+        "std": description.get("std"),
+        "resized_to": list(model.size) if model.size and set(sizes) != {model.size} else None,
     }
-    return Outcome(about, clean == labels, fooled)
 
 
-def _rates(outcome: Outcome) -> dict[str, Any]:
-    images, correct = len(outcome.correct), int(outcome.correct.sum())
-    fooled, fooled_all = int((outcome.fooled & outcome.correct).sum()), int(outcome.fooled.sum())
+def _means(black_box: list[Outcome], labelled: bool) -> dict[str, Any]:
+    found = rates(black_box, labelled=labelled)
     return {
-        "model": outcome.about["model"],
-        "defense": outcome.about["defense"],
-        "clean_accuracy": correct / images,
-        "success": fooled / correct if correct else None,
-        "interval": wilson(fooled, correct) if correct else None,
-        "success_all": fooled_all / images,
-        "interval_all": wilson(fooled_all, images),
-        "fooled": fooled,
-        "clean_correct": correct,
-        "fooled_all": fooled_all,
-        "images": images,
-    } | outcome.about
-
-
-def _means(black_box: list[Outcome]) -> dict[str, Any]:
-    mean = interval = mean_all = interval_all = None
-    if black_box:
-        fooled = np.stack([outcome.fooled for outcome in black_box])
-        correct = np.stack([outcome.correct for outcome in black_box])
-        mean_all, interval_all = mean_rate(fooled, np.ones_like(correct))
-        if correct.any(1).all():
-            mean, interval = mean_rate(fooled, correct)
-    return {
-        "mean_black_box": mean,
-        "mean_interval": interval,
-        "mean_black_box_all": mean_all,
-        "mean_interval_all": interval_all,
+        "mean_black_box": found["success"],
+        "mean_interval": found["interval"],
+        "mean_black_box_all": found["success_all"],
+        "mean_interval_all": found["interval_all"],
+        "mean_prediction_changed": found["prediction_changed"],
+        "mean_interval_changed": found["interval_changed"],
     }

@@ -1,9 +1,11 @@
 """The commands. Each imports what it needs when it runs, so that `--help` is instant."""
 
+import errno
 import json
 import logging
 import shlex
 import sys
+import warnings
 from pathlib import Path
 from typing import Annotated
 
@@ -11,7 +13,9 @@ import typer
 from typer import Argument, Option
 
 import lpaa
-from lpaa.errors import InputError, require_choice, require_count
+from lpaa.cli import options
+from lpaa.cli.options import MODEL_HELP, chosen_data
+from lpaa.errors import InputError, require_choice
 from lpaa.values import parse_settings
 
 log = logging.getLogger("lpaa")
@@ -21,7 +25,6 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-Device = Annotated[str, Option(metavar="D", help="cpu, cuda, cuda:1, mps, or auto for the best.")]
 
 
 def _show_version(wanted: bool) -> None:
@@ -54,7 +57,7 @@ def demo(
 
 @app.command()
 def attack(
-    data: Annotated[Path, Argument(metavar="DATA", help="A folder with images/ and a label file.")],
+    data: options.Data,
     out: Annotated[Path, Option(metavar="DIR", help="The run folder. Run again to go on.")],
     attack: Annotated[
         str,
@@ -64,14 +67,13 @@ def attack(
         list[str] | None,
         Option(
             metavar="MODEL",
-            help="A timm name. Repeat it for an ensemble.",
+            help=f"{MODEL_HELP} Repeat it for an ensemble.",
             show_default="resnet50.tv_in1k",
         ),
     ] = None,
-    labels: Annotated[Path | None, Option(metavar="FILE", help="The label file.")] = None,
-    label_base: Annotated[
-        int | None, Option(metavar="0|1", help="The label file's number for the first class.")
-    ] = None,
+    labels: options.Labels = None,
+    label_base: options.LabelBase = None,
+    classes: options.Classes = None,
     eps: Annotated[
         str | None, Option(metavar="LEVELS/255", help="The budget.", show_default="16/255")
     ] = None,
@@ -88,13 +90,16 @@ def attack(
         bool, Option("--targeted", help="Aim for the label file's wanted classes.")
     ] = False,
     size: Annotated[
-        int | None, Option(metavar="N", help="Attack at N × N.", show_default="the surrogate's")
+        str | None,
+        Option(
+            metavar="N|HxW|native", help="The size to attack at.", show_default="the surrogate's"
+        ),
     ] = None,
     fit: Annotated[
         str, Option(metavar="crop|stretch", help="How images are brought to that size.")
     ] = "crop",
-    limit: Annotated[int | None, Option(metavar="N", help="Take the first N images.")] = None,
-    sample: Annotated[int | None, Option(metavar="N", help="Take a seeded random N.")] = None,
+    limit: options.Limit = None,
+    sample: options.Sample = None,
     only_correct: Annotated[
         bool, Option("--only-correct", help="Of those, keep what the surrogates get right.")
     ] = False,
@@ -107,19 +112,13 @@ def attack(
     precision: Annotated[
         str, Option(metavar="PATH", help="auto, fp32 (exact), or a fast path such as bf16.")
     ] = "auto",
-    device: Device = "auto",
+    device: options.Device = "auto",
+    force: options.Force = False,
 ) -> None:
     """Make adversarial images on a surrogate, and save them in a run folder."""
     settings = parse_settings(set_ or [], eps=eps, norm=norm, seed=seed, targeted=targeted or None)
-    if limit is not None and sample is not None:
-        raise InputError("--limit and --sample both choose the images. Give one of them.")
     recipe = lpaa.get_attack(attack, **settings)
-    images = lpaa.load_data(data, labels, label_base=label_base)
-    if limit is not None:
-        require_count("--limit", limit)
-        images = images[:limit]
-    if sample is not None:
-        images = images.sample(sample, recipe.seed)
+    images = chosen_data(data, labels, label_base, classes, limit, sample, recipe.seed)
     lpaa.run_attack(
         recipe,
         surrogate or ["resnet50.tv_in1k"],
@@ -128,39 +127,131 @@ def attack(
         size=size,
         fit=fit,
         only_correct=only_correct,
+        force=force,
         precision=precision,
         batch_size=batch_size,
         device=device,
         progress=True,
     )
     print(out)
-    log.info("Next: lpaa score %s --target convnext_tiny.fb_in1k", shlex.quote(str(out)))
+    log.info("Next: lpaa score %s --target MODEL", shlex.quote(str(out)))
 
 
 @app.command()
 def score(
-    folder: Annotated[Path, Argument(metavar="DIR", help="A run folder from `lpaa attack`.")],
+    folder: Annotated[
+        Path, Argument(metavar="DIR", help="A run folder or, with --clean, another tool's images.")
+    ],
     target: Annotated[
-        list[str] | None, Option(metavar="MODEL", help="A timm name. Repeat it for more.")
+        list[str] | None, Option(metavar="MODEL", help=f"{MODEL_HELP} Repeat it for more.")
     ] = None,
     more_targets: Annotated[list[str] | None, Argument(metavar="[MODEL]...", hidden=True)] = None,
-    defense: Annotated[
-        list[str] | None,
-        Option(metavar="NAME", help="From `lpaa list defenses`, or none. Repeat it for more."),
+    defense: options.Defenses = None,
+    clean: Annotated[
+        Path | None, Option(metavar="DATA", help="The images that they were made from.")
+    ] = None,
+    labels: options.Labels = None,
+    label_base: options.LabelBase = None,
+    classes: options.Classes = None,
+    surrogate: Annotated[
+        list[str] | None, Option(metavar="MODEL", help="What the other tool attacked.")
+    ] = None,
+    targeted: Annotated[
+        bool, Option("--targeted", help="The other tool aimed for the wanted classes.")
+    ] = False,
+    fit: Annotated[
+        str | None,
+        Option(metavar="crop|stretch", help="How it resized.", show_default="the nearer"),
     ] = None,
     json_: Annotated[bool, Option("--json", help="Print JSON instead of a table.")] = False,
-    device: Device = "auto",
+    device: options.Device = "auto",
+    force: options.Force = False,
 ) -> None:
-    """Score a run folder's saved images on target models."""
+    """Score saved adversarial images on target models."""
     from lpaa.bench.scoring import summarise
     from lpaa.cli.tables import print_scores
 
-    targets = (target or []) + (more_targets or [])
-    summary = summarise(folder, targets, defenses=defense, device=device, progress=True)
+    if clean is None and (labels, label_base, classes) != (None, None, None):
+        raise InputError("--labels, --label-base and --classes describe --clean DATA. Give it too.")
+    summary = summarise(
+        folder,
+        (target or []) + (more_targets or []),
+        defenses=defense,
+        clean=chosen_data(clean, labels, label_base, classes) if clean else None,
+        surrogates=surrogate or (),
+        targeted=targeted,
+        fit=fit,
+        force=force,
+        device=device,
+        progress=True,
+    )
     if json_:
         print(json.dumps(summary, indent=2))
     else:
         print_scores(summary)
+
+
+@app.command()
+def bench(
+    suite: Annotated[str, Argument(metavar="SUITE", help="From `lpaa list suites`, or a file.")],
+    data: Annotated[Path, Option("--data", metavar="DATA", help=options.DATA_HELP)],
+    out: Annotated[Path, Option(metavar="DIR", help="Runs and results. Run again to go on.")],
+    labels: options.Labels = None,
+    label_base: options.LabelBase = None,
+    classes: options.Classes = None,
+    limit: options.Limit = None,
+    sample: options.Sample = None,
+    attack: Annotated[
+        list[str] | None, Option(metavar="NAME", help="Replaces the suite's. Repeat it for more.")
+    ] = None,
+    surrogate: Annotated[list[str] | None, Option(metavar="MODEL", help="Likewise.")] = None,
+    target: Annotated[list[str] | None, Option(metavar="MODEL", help="Likewise.")] = None,
+    defense: Annotated[list[str] | None, Option(metavar="NAME", help="Likewise.")] = None,
+    devices: Annotated[
+        str, Option(metavar="D,D", help="With several, start a Dask worker on each.")
+    ] = "auto",
+    scheduler: Annotated[
+        str | None, Option(metavar="ADDRESS", help="Join this Dask cluster.")
+    ] = None,
+    shard: Annotated[str, Option(metavar="I/N", help="Do this share of the work.")] = "1/1",
+    dry_run: Annotated[
+        bool, Option("--dry-run", help="Print the gradients, time and disk that it will take.")
+    ] = False,
+    force: options.Force = False,
+) -> None:
+    """Run a suite of attacks, surrogates and targets, and write its tables and report."""
+    from lpaa.bench.grid.run import run_suite
+    from lpaa.cli.tables import print_costs, print_markdown
+
+    costs = run_suite(
+        suite,
+        chosen_data(data, labels, label_base, classes, limit, sample),
+        out,
+        limit=limit or sample,
+        attacks=attack,
+        surrogates=surrogate,
+        targets=target,
+        defenses=defense,
+        devices=devices,
+        scheduler=scheduler,
+        shard=shard,
+        dry_run=dry_run,
+        force=force,
+        progress=True,
+    )
+    if costs is None:
+        print_markdown(out / "results.md")
+        log.info("The report is %s", out / "report.html")
+    else:
+        print_costs(costs)
+
+
+@app.command()
+def report(
+    folder: Annotated[Path, Argument(metavar="DIR", help="The --out of a bench or an audit.")],
+) -> None:
+    """Rebuild the tables and report.html, from a partial run too."""
+    print(lpaa.report(folder))
 
 
 @app.command("list")
@@ -168,13 +259,10 @@ def list_(
     kind: Annotated[str, Argument(metavar="attacks|defenses|suites")] = "attacks",
 ) -> None:
     """List what can be named on the command line."""
-    require_choice("What to list", kind, ("attacks", "defenses", "suites"))
-    if kind == "suites":
-        log.info("This version of lpaa has no suites.")
-    else:
-        from lpaa.cli.tables import print_list
+    from lpaa.cli.tables import print_list
 
-        print_list(kind)
+    require_choice("What to list", kind, ("attacks", "defenses", "suites"))
+    print_list(kind)
 
 
 class _StandardError(logging.Handler):
@@ -188,7 +276,18 @@ def main() -> None:
     log.handlers, log.propagate = [_StandardError()], False
     log.setLevel(logging.INFO)
     try:
-        app(prog_name="lpaa")
-    except (InputError, OSError) as error:
-        print(f"Error: {error}", file=sys.stderr)
-        sys.exit(2)
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_, **__: log.warning("%s", message)
+            warnings.filterwarnings("ignore", "Image size")  # Pillow's; we have a limit of our own
+            app(prog_name="lpaa")
+    except InputError as error:
+        _fail(str(error))
+    except OSError as error:
+        place = f" {error.filename}" if error.filename else ""
+        cure = " Free some space and run again." * (error.errno in (errno.ENOSPC, errno.EDQUOT))
+        _fail(f"Cannot use{place or ' a file'}: {error.strerror or error}.{cure}")
+
+
+def _fail(message: str) -> None:
+    print(f"Error: {message}", file=sys.stderr)
+    sys.exit(2)

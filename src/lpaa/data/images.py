@@ -3,55 +3,98 @@
 import io
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 import torch
-from PIL import Image, ImageOps
+from PIL import ExifTags, Image, ImageOps
 from torch import Tensor
 
-from lpaa.errors import InputError, first_line
+from lpaa.errors import InputError, first_line, require_choice
 
 FITS = ("crop", "stretch")
+MOST_PIXELS = 150_000_000
+_MODES = {1: "L", 2: "LA", 3: "RGB", 4: "RGBA"}
+# Whatever its name, a file gets no other decoder: some start programs of their own.
+_FORMATS = ("PNG", "JPEG", "BMP", "GIF", "PPM", "TIFF", "WEBP", "AVIF")
 
 
 @contextmanager
 def _opened(path: Path) -> Iterator[Image.Image]:
+    too_large = f"it has over {MOST_PIXELS // 10**6} megapixels, which is the limit"
     try:
-        with Image.open(path) as image:
+        with Image.open(path, formats=_FORMATS) as image:
+            if image.width * image.height > MOST_PIXELS:
+                raise ValueError(too_large)
+            if image.mode == "F":
+                raise ValueError("its pixels are floats, whose range is not known")
             yield image
     except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
+        cause = too_large if isinstance(error, Image.DecompressionBombError) else first_line(error)
         raise InputError(
-            f"Cannot read the image {path}: {first_line(error)}. Replace it, or leave it out."
+            f"Cannot read the image {path}: {cause}. Replace it, or leave it out."
         ) from error
 
 
-def check_header(path: Path) -> None:
-    with _opened(path):
-        pass
+def image_size(path: Path) -> tuple[int, int]:
+    """Its upright height and width."""
+    with _opened(path) as image:
+        # For a PNG, `getexif` would decode the pixels, in case the tag comes after them.
+        has_tag = image.format != "PNG" or "exif" in image.info
+        turned = has_tag and image.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
+        return image.size if turned else image.size[::-1]
+
+
+def check_image(path: Path) -> None:
+    """Find a file that was cut short, without the time to decode it in full."""
+    with _opened(path) as image:
+        if image.format == "PNG":
+            image.verify()
+        else:
+            image.draft(None, (1, 1))
+            image.load()
+
+
+@dataclass(frozen=True)
+class Reader:
+    """Gives upright (C, H, W) uint8 pixels, brought to `size` (height, width) if there is one.
+
+    `crop` scales the image to cover `size` and keeps its centre. Without a channel for it,
+    transparency is dropped.
+    """
+
+    size: tuple[int, int] | None = None
+    fit: str = "crop"
+    channels: int = 3
+
+    def __post_init__(self) -> None:
+        require_choice("fit", self.fit, FITS)
+
+    def __call__(self, path: Path) -> Tensor:
+        with _opened(path) as image:
+            ImageOps.exif_transpose(image, in_place=True)
+            if image.mode.startswith("I"):  # 16-bit grey, which `convert` would clip
+                levels = (np.array(image) / 257).round().clip(0, 255)
+                image = Image.fromarray(levels.astype(np.uint8))
+            if self.channels % 2:
+                image.info.pop("transparency", None)
+            image = image.convert(_MODES[self.channels])
+        if self.size is not None and image.size != self.size[::-1]:
+            resize = ImageOps.fit if self.fit == "crop" else Image.Image.resize
+            image = resize(image, self.size[::-1], Image.Resampling.BICUBIC)
+        return torch.from_numpy(np.atleast_3d(np.array(image))).permute(2, 0, 1)
 
 
 def read_image(path: Path, size: tuple[int, int] | None = None, fit: str = "crop") -> Tensor:
-    """Return upright (3, H, W) uint8 pixels, brought to `size` (height, width) if it is given.
-
-    Transparency is dropped. `crop` scales the image to cover `size` and keeps its centre.
-    """
-    with _opened(path) as stored:
-        image = ImageOps.exif_transpose(stored)
-        if image.mode.startswith("I"):  # 16-bit grey, which `convert` would clip
-            image = Image.fromarray((np.array(image) / 257).round().clip(0, 255).astype(np.uint8))
-        image.info.pop("transparency", None)
-        image = image.convert("RGB")
-    if size is not None:
-        resize = ImageOps.fit if fit == "crop" else Image.Image.resize
-        image = resize(image, size[::-1], Image.Resampling.BICUBIC)
-    return torch.from_numpy(np.array(image)).permute(2, 0, 1)
+    return Reader(size, fit)(path)
 
 
 def encode_png(pixels: Tensor) -> bytes:
-    file = io.BytesIO()
+    """Pixels alone: no EXIF, GPS or other data of the source comes along."""
+    file, array = io.BytesIO(), pixels.permute(1, 2, 0).squeeze(2).numpy()
     # Adversarial noise hardly compresses, so more effort would only cost time.
-    Image.fromarray(pixels.permute(1, 2, 0).numpy()).save(file, "PNG", compress_level=1)
+    Image.fromarray(array).save(file, "PNG", compress_level=1)
     return file.getvalue()
 
 

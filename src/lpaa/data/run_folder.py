@@ -2,18 +2,13 @@
 
 import csv
 import io
-import json
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
-from torch import Tensor
-
-from lpaa.data.files import write_atomically, write_json
-from lpaa.data.images import encode_png
+from lpaa.data import files
 from lpaa.errors import InputError
 
 FORMAT_VERSION = 1
@@ -23,8 +18,13 @@ FORMAT_VERSION = 1
 class SavedImage:
     id: str
     label: int
+    """In a run without labels, the surrogate's prediction."""
     target: int | None
     source_sha256: str
+
+    def matches(self, sha256: str, label: int | None, target: int | None) -> bool:
+        is_same_label = label in (None, self.label)
+        return (sha256, target) == (self.source_sha256, self.target) and is_same_label
 
 
 @dataclass(frozen=True)
@@ -43,16 +43,16 @@ class RunFolder:
         self.path = Path(path)
 
     def adversarial_file(self, id_: str) -> Path:
-        return self.path / "images" / f"{id_}.png"
+        return self.path / f"images/{id_}.png"
 
     def clean_file(self, id_: str) -> Path:
-        return self.path / "clean" / f"{id_}.png"
+        return self.path / f"clean/{id_}.png"
 
     def manifest(self) -> dict[str, Any] | None:
         file = self.path / "manifest.json"
         if not file.is_file():
             return None
-        manifest = _read_json(file)
+        manifest = files.read_json(file)
         if not isinstance(manifest, dict) or "lpaa" not in manifest.get("versions", ()):
             return None
         if manifest["format_version"] > FORMAT_VERSION:
@@ -60,73 +60,64 @@ class RunFolder:
         return manifest
 
     def chunks(self) -> list[SavedChunk]:
-        records = map(_read_json, self._chunk_files())
-        return [
-            SavedChunk(**record | {"images": [SavedImage(**image) for image in record["images"]]})
-            for record in records
-        ]
+        return list(self._chunks_by_file().values())
 
-    def missing_files(self, chunk: SavedChunk) -> list[Path]:
-        places = self.adversarial_file, self.clean_file
-        files = (place(image.id) for image in chunk.images for place in places)
-        return [file for file in files if not file.is_file()]
+    def _chunks_by_file(self) -> dict[Path, SavedChunk]:
+        chunks = {}
+        for file in sorted((self.path / "chunks").glob("[0-9]*.json")):
+            record = files.read_json(file)
+            images = [SavedImage(**image) for image in record["images"]]
+            chunks[file] = SavedChunk(**record | {"images": images})
+        return chunks
 
-    def reopen_incomplete_chunks(self) -> set[str]:
-        """Forget each chunk that has lost a file, and return the ids to attack again."""
-        ids: set[str] = set()
-        for file, chunk in zip(self._chunk_files(), self.chunks(), strict=True):
-            if self.missing_files(chunk):
-                file.unlink()
-                ids.update(image.id for image in chunk.images)
-        return ids
+    def missing_files(self, image: SavedImage) -> list[Path]:
+        saved = self.adversarial_file(image.id), self.clean_file(image.id)
+        return [file for file in saved if not file.is_file()]
 
-    def _chunk_files(self) -> list[Path]:
-        return sorted((self.path / "chunks").glob("[0-9]*.json"))
+    def finished(
+        self, is_current: Callable[[SavedImage], bool], *, tidy: bool = True
+    ) -> dict[str, SavedImage]:
+        """By id, without the chunks that have a lost or outdated image. `tidy` drops those."""
+        chunks = self._chunks_by_file()
+        outdated = {
+            file
+            for file, chunk in chunks.items()
+            for image in chunk.images
+            if not is_current(image) or self.missing_files(image)
+        }
+        for file in outdated:
+            del chunks[file]
+            if tidy:
+                file.unlink(missing_ok=True)
+        return images_of(chunks.values())
 
-    def check_usable(self) -> None:
-        """Refuse a place that holds anything but a run."""
-        if self.path.exists() and not self.path.is_dir():
-            raise InputError(f"{self.path} is a file. Give --out a new folder.")
-        has_files = any(not entry.name.startswith(".") for entry in self.path.glob("*"))
-        if has_files and self.manifest() is None:
-            raise InputError(
-                f"{self.path} holds files that are not an lpaa run. Give --out a new folder."
-            )
+    def check_usable(self, inputs: Iterable[Path] = ()) -> None:
+        """`inputs` are the folders of the images that will be read."""
+        files.require_own_folder(self.path, self.manifest() is not None, "an lpaa run")
+        for folder in inputs:
+            if folder.resolve().is_relative_to(self.path.resolve()):
+                raise InputError(f"{self.path} holds this run's inputs. Give --out a new folder.")
 
-    @contextmanager
-    def locked(self) -> Iterator[None]:
-        """The operating system holds the lock, so it dies with its process."""
-        self.path.mkdir(parents=True, exist_ok=True)
-        try:
-            lock = FileLock(self.path / ".lock").acquire(blocking=False)
-        except Timeout:
-            raise InputError(
-                f"Another attack is writing to {self.path}. Wait for it, or choose another --out."
-            ) from None
-        with lock:
-            yield
+    def locked(self, *, wait: bool = False) -> AbstractContextManager[None]:
+        refusal = f"Another attack is writing to {self.path}. Wait for it, or choose another --out."
+        return files.locked(self.path / ".lock", None if wait else refusal)
 
-    def save_image(self, id_: str, clean: Tensor, adversarial: Tensor) -> None:
-        write_atomically(self.clean_file(id_), encode_png(clean))
-        write_atomically(self.adversarial_file(id_), encode_png(adversarial))
-
-    def save_chunk(self, chunk: SavedChunk, number: int) -> None:
-        write_json(self.path / "chunks" / f"{number:06d}.json", asdict(chunk))
-
-    def next_chunk_number(self) -> int:
-        return 1 + max((int(file.stem) for file in self._chunk_files()), default=-1)
+    def save_chunk(self, chunk: SavedChunk, position: int) -> None:
+        """`position` is that of its first image in the data set, which keeps records in order."""
+        name = f"{position:07d}-{files.key_of([image.id for image in chunk.images])[:8]}.json"
+        files.write_json(self.path / "chunks" / name, asdict(chunk))
 
     def save_summary(self, manifest: dict[str, Any]) -> None:
         """Write the manifest and the label file, merged from the finished chunks."""
         chunks = self.chunks()
-        images = [image for chunk in chunks for image in chunk.images]
+        images = images_of(chunks).values()
         totals = {
             "images": len(images),
             "gradients_per_image": gradients_per_image(chunks),
             "seconds": round(sum(chunk.seconds for chunk in chunks), 3),
             "precision": "+".join(dict.fromkeys(chunk.precision for chunk in chunks)) or None,
         }
-        write_json(
+        files.write_json(
             self.path / "manifest.json", manifest | totals | {"format_version": FORMAT_VERSION}
         )
         table = io.StringIO()
@@ -135,7 +126,12 @@ class RunFolder:
         writer.writerows(
             [_as_text(f"{image.id}.png"), image.label, image.target] for image in images
         )
-        write_atomically(self.path / "labels.csv", table.getvalue().encode())
+        content = table.getvalue().encode(errors="surrogateescape")
+        files.write_atomically(self.path / "labels.csv", content)
+
+
+def images_of(chunks: Iterable[SavedChunk]) -> dict[str, SavedImage]:
+    return {image.id: image for chunk in chunks for image in chunk.images}
 
 
 def gradients_per_image(chunks: list[SavedChunk]) -> float | None:
@@ -148,11 +144,4 @@ def gradients_per_image(chunks: list[SavedChunk]) -> float | None:
 
 def _as_text(filename: str) -> str:
     """The same path, in a form that a spreadsheet will not run as a formula."""
-    return f"./{filename}" if filename[0] in "=+-@\t\r" else filename
-
-
-def _read_json(file: Path) -> Any:
-    try:
-        return json.loads(file.read_bytes())
-    except ValueError as error:
-        raise InputError(f"{file} is damaged ({error}). Restore it from a copy.") from None
+    return f"./{filename}" if filename[0] in "=+-@\t\r " else filename

@@ -1,35 +1,52 @@
-"""Label files as rows of text, however a spreadsheet saved them."""
+"""Text files as rows, however a spreadsheet saved them."""
 
 import csv
+import io
 import re
 from collections.abc import Callable, Iterator
+from itertools import islice
 from pathlib import Path
 
 from lpaa.errors import InputError
 
-Row = tuple[int, dict[str, str]]
-"""A line number, and the cells by column name: in lower case, without spaces or punctuation."""
+Row = tuple[int, list[str]]
+"""A line number, and its cells."""
+
+LARGEST_FILE = 256 * 2**20
+_MOST_TITLE_ROWS = 50
 
 
-def read_table(path: Path, is_header: Callable[[list[str]], bool]) -> list[Row] | None:
-    """The rows below the first line that `is_header` accepts, or None if there is no such line."""
-    try:
-        lines = path.read_text(encoding="utf-8-sig").split("\n")
-        for delimiter in ",;\t":
-            rows = _filled_rows(lines, delimiter)
-            for _, cells in rows:
-                header = [re.sub(r"[\W_]", "", cell.lower()) for cell in cells]
-                if is_header(header):
-                    return [(line, dict(zip(header, row, strict=False))) for line, row in rows]
-    except UnicodeDecodeError:
-        raise InputError(f"{path} is not UTF-8 text. Save it as CSV UTF-8.") from None
-    except csv.Error as error:
-        raise InputError(f"{path} is not valid CSV: {error}.") from None
+def read_text(path: Path) -> str:
+    if not path.is_file():
+        raise InputError(f"There is no file {path}.")
+    if path.stat().st_size > LARGEST_FILE:
+        raise InputError(f"{path} is over the limit of {LARGEST_FILE >> 20} MB. Split it.")
+    # Other encodings mostly differ in columns that we do not read.
+    text = path.read_text(encoding="utf-8-sig", errors="replace")
+    if "\0" in text:
+        raise InputError(f"{path} is not UTF-8 text. Save it as CSV UTF-8.")
+    return text
+
+
+def rows_from(text: str, is_first: Callable[[list[str]], bool], path: Path) -> list[Row] | None:
+    """The rows from the first that `is_first` accepts, or None if none near the top is."""
+    for delimiter in ",;\t|":
+        rows = _filled_rows(text, delimiter)
+        try:
+            first = next((row for row in islice(rows, _MOST_TITLE_ROWS) if is_first(row[1])), None)
+            if first:
+                return [first, *rows]
+        except csv.Error as error:
+            raise InputError(f"{path} is not valid CSV: {error}. Check its quotes.") from None
     return None
 
 
-def _filled_rows(lines: list[str], delimiter: str) -> Iterator[tuple[int, list[str]]]:
-    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
+def column_name(cell: str) -> str:
+    return re.sub(r"[\W_]", "", cell.lower())
+
+
+def _filled_rows(text: str, delimiter: str) -> Iterator[Row]:
+    reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
     for row in reader:
         cells = [cell.strip() for cell in row]
         if any(cells):

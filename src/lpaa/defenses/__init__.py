@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 
 from torch import Tensor, nn
 
-from lpaa.engine.callers_model import logits_of
+from lpaa.engine.outputs import logits_of
 
 
 class Defense(ABC):
@@ -24,6 +24,11 @@ class Defense(ABC):
 
     def logits(self, model: nn.Module, images: Tensor, ids: Sequence[str]) -> Tensor:
         return logits_of(model(self(images, ids)))
+
+    @property
+    def passes(self) -> int:
+        """Of the target, per image."""
+        return 1
 
     @property
     def own_classifier(self) -> nn.Module | None:

@@ -11,11 +11,12 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from lpaa.defenses import Defense
-from lpaa.defenses.checkpoints import Weights, below, read_checkpoint, trained
 from lpaa.defenses.hgd_classifiers import MEMBERS, Member, classifier_from
-from lpaa.engine.callers_model import logits_of
+from lpaa.engine.outputs import logits_of
+from lpaa.engine.resizing import resized, size_of
 from lpaa.errors import InputError
-from lpaa.models.classifier import Classifier, resized
+from lpaa.models.checkpoints import Weights, below, read_checkpoint, trained
+from lpaa.models.classifier import Classifier
 
 _SIZE = (299, 299)
 
@@ -98,7 +99,9 @@ class HGD(Defense):
             weights = read_checkpoint(path := self._path / file)
             pair = nn.Sequential(_denoiser(weights, path), classifier_from(member, weights, path))
             pairs.append(_with_preprocessing(pair, member))
-        return Classifier(_Ensemble(pairs), name="hgd", size=_SIZE, mean=[0.0], std=[1.0])
+        model = Classifier(_Ensemble(pairs), name="hgd", size=_SIZE, mean=[0.0], std=[1.0])
+        model.is_named = model.published = True
+        return model
 
     @cached_property
     def _front(self) -> Classifier:
@@ -118,5 +121,5 @@ class HGD(Defense):
         return (front(images.float()) * front.std + front.mean).to(images)  # HGD does not clip
 
     def logits(self, model: nn.Module, images: Tensor, ids: Sequence[str]) -> Tensor:
-        size = model.size if isinstance(model, Classifier) else images.shape[2:]
+        size = size_of(model) or images.shape[2:]
         return logits_of(model(resized(self(images, ids), size)))

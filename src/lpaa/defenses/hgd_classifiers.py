@@ -6,13 +6,12 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import timm
 import torch.nn.functional as F
-from timm.data import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from lpaa.defenses.checkpoints import Weights, below, trained
+from lpaa.models.checkpoints import Weights, below, trained
+from lpaa.models.specs import IMAGENET
 
 
 class Member(NamedTuple):
@@ -66,7 +65,7 @@ def _inception_key(key: str) -> str:
     return key.replace("classif.", "fc.")
 
 
-_IMAGENET, _HALVES = (IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD), ((0.5,) * 3, (0.5,) * 3)
+_IMAGENET, _HALVES = (IMAGENET["mean"], IMAGENET["std"]), ((0.5,) * 3, (0.5,) * 3)
 MEMBERS = {
     "denoise_res_015.ckpt": Member("resnet152", 1000, *_IMAGENET),
     "denoise_inres_014.ckpt": Member("inception_resnet_v2", 1001, *_HALVES),
@@ -76,6 +75,8 @@ MEMBERS = {
 
 
 def classifier_from(member: Member, weights: Weights, path: Path) -> nn.Module:
+    import timm  # which takes seconds
+
     own = {
         member.renamed(key): tensor
         for key, tensor in below(weights, "net.").items()

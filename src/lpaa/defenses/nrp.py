@@ -11,8 +11,8 @@ from torch import Tensor, nn
 
 from lpaa.attacks.keys import Keys
 from lpaa.defenses import Defense
-from lpaa.defenses.checkpoints import read_checkpoint, trained
 from lpaa.errors import InputError, require_count, require_switch
+from lpaa.models.checkpoints import read_checkpoint, trained
 
 _BLOCKS = 23
 

@@ -1,15 +1,19 @@
 """Defences by name, with settings after a colon: `jpeg:quality=95`."""
 
-import re
+from collections.abc import Sequence
 from dataclasses import fields
+from pathlib import Path
 from typing import Any
 
 from lpaa.defenses import Defense
 from lpaa.defenses.hgd import HGD
 from lpaa.defenses.nrp import NRP
 from lpaa.defenses.simple import JPEG, BitReduction, RandomResizePad
-from lpaa.errors import InputError
-from lpaa.values import parse_settings
+from lpaa.errors import InputError, require_known
+from lpaa.values import parse_settings, split_assignments
+
+Defenses = str | Defense | Sequence[str | Defense | None] | None
+"""None or `"none"` is the bare target."""
 
 DEFENSES: dict[str, type[Defense]] = {
     kind.name: kind for kind in (BitReduction, JPEG, RandomResizePad, NRP, HGD)
@@ -22,12 +26,30 @@ def get_defense(name: str, /, **settings: Any) -> Defense:
     kind = DEFENSES.get(name.strip().lower())
     if kind is None:
         raise InputError(f"No defence is named {name!r}. Choose from: {', '.join(DEFENSES)}, none.")
-    # A path may hold commas.
-    settings = parse_settings(re.split(r",(?=\s*\w+=)", text) if text else []) | settings
-    known = [field.name for field in fields(kind)]
-    for setting in settings:
-        if setting not in known:
-            raise InputError(
-                f"{kind.name} has no setting {setting!r}. It takes: {', '.join(known)}."
-            )
+    settings = parse_settings(split_assignments(text) if text else []) | settings
+    require_known(kind.name, settings, [field.name for field in fields(kind)])
     return kind(**settings)
+
+
+def resolve_defenses(defenses: Defenses) -> list[Defense | None]:
+    given = [defenses] if isinstance(defenses, str | Defense | None) else list(defenses) or [None]
+    if not all(isinstance(each, str | Defense | None) for each in given):
+        raise InputError(f"A defence must be a name or an lpaa.Defense; got {given!r:.60}.")
+    built = [None if d == "none" else get_defense(d) if isinstance(d, str) else d for d in given]
+    return list({guard and guard.label: guard for guard in built}.values())
+
+
+def below(text: str, folder: Path) -> str:
+    """A defence's text, with the path of its weights taken from `folder`."""
+    name, colon, settings = text.partition(":")
+    assignments = [each.partition("=") for each in split_assignments(settings) if each]
+    return (
+        name
+        + colon
+        + ",".join(
+            f"{key}={folder / Path(value.strip()).expanduser()}"
+            if key.strip() == "weights"
+            else key + equals + value
+            for key, equals, value in assignments
+        )
+    )

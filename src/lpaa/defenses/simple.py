@@ -12,9 +12,9 @@ from torch import Tensor, nn
 
 from lpaa.attacks.keys import Keys
 from lpaa.defenses import Defense
-from lpaa.engine.callers_model import logits_of
+from lpaa.engine.outputs import logits_of
+from lpaa.engine.resizing import resized, size_of
 from lpaa.errors import require_count
-from lpaa.models.classifier import Classifier, resized
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,10 +39,12 @@ class JPEG(Defense):
         require_count("quality", self.quality, most=100)
 
     def __call__(self, images: Tensor, ids: Sequence[str]) -> Tensor:
+        if images.shape[1] not in (1, 3):
+            return torch.cat([self(channel, ids) for channel in images.split(1, 1)], 1)
         decoded = []
-        for pixels in (images * 255).round().byte().permute(0, 2, 3, 1).cpu().numpy():
+        for pixels in (images * 255).round().byte().permute(0, 2, 3, 1).squeeze(3).cpu().numpy():
             Image.fromarray(pixels).save(file := io.BytesIO(), "JPEG", quality=self.quality)
-            decoded.append(np.array(Image.open(file)))
+            decoded.append(np.atleast_3d(np.array(Image.open(file))))
         return torch.from_numpy(np.stack(decoded)).permute(0, 3, 1, 2).contiguous().to(images) / 255
 
 
@@ -75,8 +77,12 @@ class RandomResizePad(Defense):
             )[0]
         return padded
 
+    @property
+    def passes(self) -> int:
+        return self.votes
+
     def logits(self, model: nn.Module, images: Tensor, ids: Sequence[str]) -> Tensor:
         # Many models take one size only.
-        size = model.size if isinstance(model, Classifier) else images.shape[2:]
+        size = size_of(model) or images.shape[2:]
         views = (resized(self(images, ids, vote), size) for vote in range(self.votes))
         return torch.stack([logits_of(model(view)).softmax(1) for view in views]).mean(0).log()

@@ -5,14 +5,14 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import torch
-from timm.data import ImageNetInfo
 from torch import Tensor, nn
 
 from lpaa.attacks.recipes import LPAA, MIFGSM
 from lpaa.bench.predict import logits_for
 from lpaa.bench.runner import run_attack
-from lpaa.data.dataset import load_data
 from lpaa.data.images import read_image
+from lpaa.data.layouts import load_data
+from lpaa.data.numbering import imagenet_names
 from lpaa.data.run_folder import RunFolder, gradients_per_image
 from lpaa.demo.picture import CLEAN, Verdict, Verdicts, draw
 from lpaa.models.loading import load_model
@@ -58,8 +58,8 @@ def run_demo(out: Path) -> Demo:
 
 def _verdicts(model: nn.Module, pixels: Tensor, labels: Tensor) -> list[Verdict]:
     confidences, classes = logits_for(model, pixels).softmax(1).max(1)
-    describe = ImageNetInfo().index_to_description
+    names = imagenet_names()
     return [
-        Verdict(describe(int(seen)).split(",")[0], float(confidence), bool(seen == label))
+        Verdict(names[seen].split(",")[0], float(confidence), bool(seen == label))
         for seen, confidence, label in zip(classes, confidences, labels, strict=True)
     ]

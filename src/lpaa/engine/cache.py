@@ -36,6 +36,11 @@ def cache_for(models: Sequence[nn.Module], logits: Sequence[Tensor]) -> Cache:
     return _caches[owner]
 
 
+def forget(model: nn.Module) -> None:
+    """Free what was built for this model."""
+    _caches.pop(model, None)
+
+
 def _fingerprint(model: nn.Module, logits: Tensor) -> Hashable:
     # Version counters would be cheaper, but miss writes through `.data`.
     tensors = [t.detach() for t in tensors_of(model) if t.is_floating_point() and t.numel()]

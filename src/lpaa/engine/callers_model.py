@@ -2,14 +2,11 @@
 
 import copy
 import itertools
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
 import torch
 from torch import Tensor, nn
-
-from lpaa.errors import InputError
 
 
 def tensors_of(model: nn.Module) -> Iterator[Tensor]:
@@ -22,25 +19,6 @@ def placement_of(model: nn.Module) -> tuple[torch.device, torch.dtype]:
         if tensor.is_floating_point():
             return tensor.device, tensor.dtype
     return torch.device("cpu"), torch.float32
-
-
-def logits_of(output: Any) -> Tensor:
-    logits = output
-    if isinstance(output, Mapping):
-        logits = output.get("logits")
-    elif hasattr(output, "logits"):
-        logits = output.logits
-    elif isinstance(output, tuple | list) and output:
-        logits = output[0]
-    if not isinstance(logits, Tensor) or logits.ndim != 2 or logits.shape[1] < 2:
-        got = (
-            f"shape {tuple(logits.shape)}" if isinstance(logits, Tensor) else type(output).__name__
-        )
-        raise InputError(
-            f"A model must return logits of shape (images, classes), with two classes or more; "
-            f"got {got}."
-        )
-    return logits
 
 
 def private_copy(model: nn.Module, dtype: torch.dtype) -> nn.Module:

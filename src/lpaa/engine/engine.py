@@ -10,12 +10,13 @@ from torch import Tensor, nn
 
 from lpaa.engine import paths
 from lpaa.engine.cache import cache_for
-from lpaa.engine.callers_model import borrowed, logits_of, placement_of
+from lpaa.engine.callers_model import placement_of
 from lpaa.engine.fast import Fast
-from lpaa.engine.probes import probe_images
+from lpaa.engine.probes import probe
+from lpaa.engine.resizing import resized, size_of
 from lpaa.engine.state import is_out_of_memory, own_autograd_state
 from lpaa.engine.surrogate import Evaluation, Exact, Objective, Surrogate, Unsupported
-from lpaa.errors import InputError, first_line, require_choice, require_count
+from lpaa.errors import InputError, require_choice, require_count
 
 log = logging.getLogger("lpaa")
 Outcome = TypeVar("Outcome")
@@ -24,6 +25,7 @@ Outcome = TypeVar("Outcome")
 class Engine:
     """One objective's gradients, for one model or ensemble, at images of one shape.
 
+    Models that share a size of their own take images of any size, with one set-up.
     `workload` is how many gradients will be asked for, which says what set-up is worth its time.
     """
 
@@ -41,24 +43,31 @@ class Engine:
         if batch_size is not None:
             require_count("batch_size", batch_size)
         self._models = _members(model)
-        self._objective, self._shape = objective, shape
+        self._objective, self._shape = objective, _working_shape(self._models, shape)
+        sizes = [shape[1:], *filter(None, map(size_of, self._models))]
+        self._largest = torch.Size((shape[0], *max(sizes, key=math.prod)))
         self._asked_for, self._batch_size = precision, batch_size
 
         self.device, models_dtype = placement_of(self._models[0])
         self.dtype = torch.promote_types(models_dtype, torch.float32)
-        self._logits = [_probe(member, shape) for member in self._models]
+        probed = [probe(member, self._shape) for member in self._models]
+        self._giving_logits, self._logits = zip(*probed, strict=True)
         self.classes = self._logits[0].shape[1]
         if any(logits.shape[1] != self.classes for logits in self._logits):
             counts = ", ".join(str(logits.shape[1]) for logits in self._logits)
-            raise InputError(f"An ensemble's models must share their classes; they have {counts}.")
+            raise InputError(
+                f"An ensemble's models must share their classes; they have {counts}. If one has a "
+                "background class first, load it with background=true."
+            )
 
         if self.dtype == torch.float64 and precision not in ("auto", paths.EXACT):
             raise InputError(f"A float64 model runs as it is. For {precision}, pass model.float().")
         fast = self.dtype == torch.float32
-        self._path = paths.first_path(precision, self.device, shape, workload) if fast else None
-        self._exact = Exact(self._models, objective, self.dtype)
+        first_path = paths.first_path(precision, self.device, self._shape, workload)
+        self._path = first_path if fast else None
+        self._exact = Exact(self._giving_logits, objective, self.dtype)
         self._surrogate: Surrogate | None = None
-        self.chunk_size = paths.chunk_size(self.device, shape)
+        self.chunk_size = paths.chunk_size(self.device, self._largest)
         self.gradients = 0
         self.on_gradients: Callable[[int], None] | None = None
 
@@ -72,13 +81,13 @@ class Engine:
     @property
     def batch_size(self) -> int:
         fast = self._path is not None
-        return self._batch_size or paths.micro_batch(self.device, self._shape, fast=fast)
+        return self._batch_size or paths.micro_batch(self.device, self._largest, fast=fast)
 
-    def try_objective(self) -> None:
-        """Raise now what the first gradient would: the objective may not suit the models."""
-        point = probe_images(self._shape)[:1].to(self.device, self.dtype)
+    def exact_gradient(self, image: Tensor, label: int) -> Tensor:
+        """One that is not counted, for checks before a run."""
         with own_autograd_state(self.device):
-            self._exact(point.clone(), torch.zeros(1, dtype=torch.long, device=self.device))
+            point = resized(image[None].to(self.device, self.dtype), self._shape[1:])
+            return self._exact(point.clone(), torch.tensor([label], device=self.device)).gradient
 
     def blocks(
         self, images: int, rows_each: int, *, viewed: bool = False
@@ -86,13 +95,20 @@ class Engine:
         """Cover an images × rows grid with rectangles of about equal size that fit a batch."""
         limit = self.batch_size
         if viewed:
-            limit = int(min(limit, paths.viewed_batch(self.device, self._shape)))
+            limit = int(min(limit, paths.viewed_batch(self.device, self._largest)))
         for block in _even_parts(images, limit):
             for rows in _even_parts(rows_each, limit // len(block)):
                 yield slice(block.start, block.stop), rows
 
     def evaluate(self, points: Tensor, labels: Tensor) -> Evaluation:
-        evaluation = self._evaluate(points, labels)
+        if points.shape[1:] == self._shape:
+            evaluation = self._evaluate(points, labels)
+        else:
+            with torch.enable_grad():
+                points = points.detach().requires_grad_()
+                fitted = resized(points, self._shape[1:])
+            loss, gradient = self._evaluate(fitted.detach(), labels)
+            evaluation = Evaluation(loss, torch.autograd.grad(fitted, points, gradient)[0])
         count = len(points) * len(self._models)
         self.gradients += count
         if self.on_gradients:
@@ -119,8 +135,13 @@ class Engine:
             except Unsupported as reason:
                 self._leave_path(reason)
             except RuntimeError as error:
-                if len(points) == 1 or not is_out_of_memory(error):
+                if not is_out_of_memory(error):
                     raise
+                if len(points) == 1:
+                    raise InputError(
+                        f"Out of memory on {self.device}, even for one image. Lower --size, use "
+                        "fewer surrogates, or pass --device cpu."
+                    ) from error
                 self._shrink(len(points) // 2)
         pieces = zip(points.split(self.batch_size), labels.split(self.batch_size), strict=True)
         losses, gradients = zip(*(self._evaluate(*piece) for piece in pieces), strict=True)
@@ -130,9 +151,8 @@ class Engine:
         if self._path is None:
             return self._exact
         self._cache = cache_for(self._models, self._logits)
-        return Fast(
-            self._models, self._objective, self._path, self._exact, self._cache, self.batch_size
-        )
+        models = self._giving_logits
+        return Fast(models, self._objective, self._path, self._exact, self._cache, self.batch_size)
 
     def _leave_path(self, reason: Unsupported) -> None:
         if self._path is None:
@@ -164,17 +184,10 @@ def _members(model: nn.Module | Sequence[nn.Module]) -> list[nn.Module]:
     return models
 
 
-def _probe(model: nn.Module, shape: torch.Size) -> Tensor:
-    device, dtype = placement_of(model)
-    with own_autograd_state(device), borrowed(model):
-        try:
-            return logits_of(model(probe_images(shape)[:1].to(device, dtype, copy=True)))
-        except (RuntimeError, AssertionError) as error:
-            if is_out_of_memory(error):
-                raise
-            raise InputError(
-                f"The surrogate cannot take images of shape {tuple(shape)}: {first_line(error)}."
-            ) from error
+def _working_shape(models: Sequence[nn.Module], shape: torch.Size) -> torch.Size:
+    """If all the models resize to one size, the engine does it for them."""
+    size, *others = {size_of(model) for model in models}
+    return shape if others or size is None else torch.Size((shape[0], *size))
 
 
 def _even_parts(total: int, limit: int) -> Iterator[range]:

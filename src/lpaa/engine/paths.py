@@ -74,10 +74,10 @@ def _best_precision(device: torch.device, shape: torch.Size, workload: int) -> s
         return "bf16" if torch.cuda.get_device_capability(device) >= (8, 0) else "fused"
     if device.type == "cpu" and _is_x86():
         # Integers take one image at a time, and cannot beat AMX's bfloat16 by their overhead.
-        is_large = _usual_images_in(1, shape) == 1
         if _cpu_has_bf16():
-            return "bf16-int8" if is_large and not torch.cpu._is_amx_tile_supported() else "bf16"
-        if is_large:
+            has_amx = torch.cpu._is_amx_tile_supported()
+            return "bf16-int8" if is_large(shape) and not has_amx else "bf16"
+        if is_large(shape):
             return "int8"
     return "fused"
 
@@ -97,6 +97,10 @@ def _cpu_has_bf16() -> bool:
 def _usual_images_in(count: int, shape: torch.Size) -> int:
     """How many images of this shape have the pixels of `count` images of 224 × 224."""
     return max(1, count * _USUAL_PIXELS // max(shape[-2] * shape[-1], 56 * 56))
+
+
+def is_large(shape: torch.Size) -> bool:
+    return _usual_images_in(1, shape) == 1
 
 
 def micro_batch(device: torch.device, shape: torch.Size, *, fast: bool) -> int:

@@ -1,10 +1,27 @@
 """Fixed test images. No choice of path may depend on which images happened to come first."""
 
 from functools import lru_cache
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
+
+from lpaa.engine.callers_model import borrowed, placement_of
+from lpaa.engine.outputs import Unsquashed, gives_probabilities, logits_of, scores_of
+from lpaa.engine.state import is_out_of_memory, own_autograd_state, without_tf32
+from lpaa.errors import InputError, first_line
+
+
+class WrongShape(InputError):
+    """A model cannot take images of some shape."""
+
+
+class Probed(NamedTuple):
+    model: nn.Module
+    """The model itself, or a wrapper that undoes its softmax."""
+    logits: Tensor
+    """(1, classes), for the first probe image."""
 
 
 @lru_cache(maxsize=4)
@@ -18,3 +35,22 @@ def probe_images(shape: tuple[int, ...]) -> Tensor:
         noise = torch.randn(coarse, generator=generator, dtype=torch.float32, device="cpu")
         images += 0.08 * F.interpolate(noise, (height, width), mode="bilinear")
     return images.clamp_(0, 1)
+
+
+def probe(model: nn.Module, shape: tuple[int, ...], name: str = "The surrogate") -> Probed:
+    device, dtype = placement_of(model)
+    refusal = f"{name} cannot take images of shape {tuple(shape)}"
+    with own_autograd_state(device), borrowed(model), without_tf32(device):
+        image = probe_images(shape)[:1].to(device, dtype)
+        try:
+            scores = scores_of(model(image.clone()))
+        except Exception as error:  # the user's code
+            if isinstance(error, InputError) or is_out_of_memory(error):
+                raise
+            raise WrongShape(f"{refusal}: {first_line(error)}.") from error
+        if len(scores) != 1:
+            raise WrongShape(f"{refusal}: it gives {len(scores)} rows for one image.")
+        if not gives_probabilities(model, image, scores):
+            return Probed(model, logits_of(scores))
+        unsquashed = Unsquashed(model)
+        return Probed(unsquashed, logits_of(unsquashed(image.clone())))

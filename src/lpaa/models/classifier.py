@@ -1,56 +1,57 @@
 """A network together with its own preprocessing."""
 
-import hashlib
 from collections.abc import Sequence
+from pathlib import Path
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
+from lpaa.engine.callers_model import placement_of
+from lpaa.engine.outputs import scores_of
+from lpaa.engine.resizing import Sized, resized
 
-class Classifier(nn.Module):
-    """Maps [0, 1] images of any size to logits."""
+
+class Classifier(Sized):
+    """Maps [0, 1] images to logits. With a `size`, it takes images of any size."""
 
     mean: Tensor
     std: Tensor
+    class_names: Sequence[str] | None = None
+    is_named = False
+    """Whether lpaa loaded it for one call, and may move it between devices."""
+    published = False
+    """Whether the preprocessing came with the weights, and so needs no check."""
+    files: tuple[Path, ...] = ()
+    """All that it was loaded from. Empty if that is not known."""
+    source_sha256: str | None = None
+    """Of the user's file that built it."""
 
     def __init__(
         self,
         network: nn.Module,
         *,
         name: str,
-        size: tuple[int, int],
+        size: tuple[int, int] | None,
         mean: Sequence[float],
         std: Sequence[float],
+        bgr: bool = False,
+        background: bool = False,
     ) -> None:
         super().__init__()
         self.network, self.name, self.size = network, name, size
-        self.register_buffer("mean", torch.tensor(mean)[:, None, None])
-        self.register_buffer("std", torch.tensor(std)[:, None, None])
+        self.bgr, self.background = bgr, background
+        device, dtype = placement_of(network)
+        for key, values in (("mean", mean), ("std", std)):
+            self.register_buffer(key, torch.tensor(values, dtype=dtype).to(device)[:, None, None])
 
     def forward(self, images: Tensor) -> Tensor:
-        return self.network((resized(images, self.size) - self.mean) / self.std)
-
-
-def resized(images: Tensor, size: Sequence[int]) -> Tensor:
-    height, width = images.shape[-2:]
-    if (height, width) == tuple(size):
-        return images
-    shrinks = height > size[0] or width > size[1]
-    # The CPU has no 16-bit antialiasing.
-    precise = images.to(torch.promote_types(images.dtype, torch.float32))
-    return F.interpolate(precise, tuple(size), mode="bilinear", antialias=shrinks).to(images.dtype)
+        images = resized(images, self.size)
+        output = self.network(((images.flip(1) if self.bgr else images) - self.mean) / self.std)
+        if self.background:
+            return scores_of(output)[:, 1:]
+        return output if isinstance(output, Tensor) else scores_of(output)
 
 
 def name_of(model: nn.Module) -> str:
-    return model.name if isinstance(model, Classifier) else type(model).__name__
-
-
-def weights_hash(model: nn.Module) -> str:
-    """Identifies a model by its weights, whatever it is called, wrapped in or placed on."""
-    network = model.network if isinstance(model, Classifier) else model
-    digest = hashlib.sha256()
-    for tensor in network.state_dict().values():
-        if isinstance(tensor, Tensor):
-            digest.update(tensor.detach().cpu().reshape(-1).view(torch.uint8).numpy().data)
-    return digest.hexdigest()
+    name = getattr(model, "name", None)
+    return name if isinstance(model, Sized) and isinstance(name, str) else type(model).__name__

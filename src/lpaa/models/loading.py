@@ -1,77 +1,142 @@
-"""Pretrained models by name, and the device that they go on."""
+"""Every form of MODEL, as a classifier of [0, 1] images."""
 
-from collections.abc import Sequence
-from difflib import get_close_matches
+import hashlib
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
 
-import timm
 import torch
 from torch import nn
 
-from lpaa.errors import InputError, first_line
-from lpaa.models.classifier import Classifier
+from lpaa.errors import InputError
+from lpaa.models import libraries
+from lpaa.models.classifier import Classifier, name_of
+from lpaa.models.devices import resolve_device
+from lpaa.models.exported import from_pt2
+from lpaa.models.loaded import Loaded
+from lpaa.models.onnx import from_onnx
+from lpaa.models.specs import Spec
+from lpaa.user_code import run_file
 
-Models = str | nn.Module | Sequence[str | nn.Module]
+Model = str | Path | nn.Module
+Models = Model | Sequence[Model]
 
 
-def load_model(name: str, device: str | torch.device = "cpu") -> Classifier:
-    """Load a timm model, frozen and in eval mode, with its own normalisation and input size.
+def load_model(
+    model: Model | Spec, device: str | torch.device = "cpu", **stated: Any
+) -> Classifier:
+    """Load a model, frozen and in eval mode, with its own normalisation and input size.
 
-    The weights are downloaded on first use. `device="auto"` takes a GPU if there is one.
+    Args:
+        model: A timm name, `torchvision:NAME`, `hf:REPO`, `file.py:function`, or a `.pt2` or
+            `.onnx` file. A module of your own is only wrapped, and stays as and where it is.
+        device: `auto` takes a GPU if there is one.
+        stated: `checkpoint`, `size`, `mean`, `std`, `bgr`, `background` and `name`. They may also
+            follow the name, as on the command line: `net.onnx,mean=0.5,std=0.5`.
     """
-    name, device = resolve_name(name), resolve_device(device)
+    if isinstance(model, nn.Module):
+        if "checkpoint" in stated:
+            raise InputError("checkpoint= is for a named model. Load it into your module yourself.")
+        return _classifier(_own(model), replace(Spec.parse("", **stated), source=name_of(model)))
+    spec = resolve(model if isinstance(model, Spec) else Spec.parse(str(model), **stated))
+    device = resolve_device(device)
     # Building a network draws its initial weights from the global generator.
     with torch.inference_mode(False), torch.random.fork_rng(devices=[]):
-        try:
-            network = timm.create_model(name, pretrained=True)
-        except Exception as error:  # each hub client has errors of its own
-            raise InputError(
-                f"Could not load the weights of {name}: {first_line(error)}. "
-                "The first use of a model needs a connection to huggingface.co."
-            ) from error
-        config = timm.data.resolve_model_data_config(network)
-        if not network.num_classes:
-            raise InputError(f"{name} has no classifier head. Choose weights that end in 'in1k'.")
-        size = config["input_size"][1], config["input_size"][2]
-        model = Classifier(network, name=name, size=size, mean=config["mean"], std=config["std"])
-        return model.eval().requires_grad_(False).to(device)
+        classifier = _classifier(_SOURCES[spec.kind](spec), spec)
+        # Scores are taken in float32, and a function may return a model of any precision.
+        return classifier.eval().requires_grad_(False).to(device, torch.float32)
 
 
-def resolve_models(models: Models, role: str) -> list[str | nn.Module]:
+def resolve(spec: Spec) -> Spec:
+    """Check all that is quick to check, and name the weights in full."""
+    if spec.checkpoint and spec.kind in ("pt2", "onnx"):
+        raise InputError(f"{spec.source} holds its own weights. Leave checkpoint= out.")
+    files = {"function": spec.source.rpartition(":")[0], "pt2": spec.source, "onnx": spec.source}
+    for file in (files.get(spec.kind), spec.checkpoint):
+        if file and not Path(file).expanduser().is_file():
+            raise InputError(f"There is no file {file}.")
+    if spec.kind == "timm":
+        return replace(spec, source=libraries.timm_name(spec))
+    if spec.kind == "torchvision":
+        full_name = libraries.torchvision_name(spec)
+        return spec if spec.checkpoint else replace(spec, source=full_name)
+    return spec
+
+
+def load_models(models: Models, role: str, device: str | torch.device) -> list[nn.Module]:
     """Check every name before any is loaded. A model that is given twice counts once."""
-    given = [models] if isinstance(models, str | nn.Module) else list(models)
+    given = [models] if isinstance(models, Model) else list(models)
     if not given:
         raise InputError(f"Name a {role}, such as --{role} resnet18.a1_in1k.")
-    if not all(isinstance(each, str | nn.Module) for each in given):
+    if not all(isinstance(each, Model) for each in given):
         raise InputError(
             f"A {role} must be a model's name or a torch.nn.Module; got {given!r:.60}."
         )
-    return list(dict.fromkeys(resolve_name(m) if isinstance(m, str) else m for m in given))
+    checked = [m if isinstance(m, nn.Module) else resolve(Spec.parse(str(m))) for m in given]
+    return [_named(m, device) if isinstance(m, Spec) else m for m in dict.fromkeys(checked)]
 
 
-def resolve_name(name: str) -> str:
-    """The full name, with the tag that says which weights it means."""
-    known = timm.list_pretrained()
-    if name in known:
-        return name
-    if "." not in name and timm.is_model_pretrained(name):
-        config = timm.get_pretrained_cfg(name)
-        if config and config.tag and f"{name}.{config.tag}" in known:
-            return f"{name}.{config.tag}"
-    close = get_close_matches(name, known, n=3, cutoff=0.5)
-    hint = f"Did you mean {', '.join(close)}?" if close else "An example is resnet50.tv_in1k."
-    raise InputError(f"timm has no pretrained model named {name!r}. {hint}")
+def _named(spec: Spec, device: str | torch.device) -> Classifier:
+    model = load_model(spec, device)
+    model.is_named = True
+    return model
 
 
-def resolve_device(device: str | torch.device) -> torch.device:
-    present = [torch.device("cuda", index) for index in range(torch.cuda.device_count())]
-    if torch.backends.mps.is_available():
-        present.append(torch.device("mps", 0))
-    present.append(torch.device("cpu"))
-    if device == "auto":
-        return present[0]
-    for candidate in present:
-        if str(device) in (str(candidate), candidate.type):
-            return candidate
-    raise InputError(
-        f"This machine has no device {str(device)!r}. It has: {', '.join(map(str, present))}."
+def _classifier(loaded: Loaded, spec: Spec) -> Classifier:
+    def chosen(name: str, otherwise: Any = None) -> Any:
+        values = getattr(spec, name), getattr(loaded, name), otherwise
+        return next((value for value in values if value is not None), None)
+
+    mean, std = chosen("mean", [0.0]), chosen("std", [1.0])
+    if len({len(mean), len(std)} - {1}) > 1:
+        raise InputError(f"{spec.source} has {len(mean)} values of mean, and {len(std)} of std.")
+    classifier = Classifier(
+        loaded.network,
+        name=spec.name or str(spec),
+        size=chosen("size"),
+        mean=mean,
+        std=std,
+        bgr=chosen("bgr"),
+        background=chosen("background"),
     )
+    if loaded.class_names:
+        classifier.class_names = loaded.class_names[classifier.background :]
+    classifier.published = bool(loaded.mean) and not (spec.mean or spec.std or spec.checkpoint)
+    classifier.source_sha256 = loaded.source_sha256
+    checkpoint = [Path(spec.checkpoint).expanduser()] if spec.checkpoint else []
+    # A function may read any file.
+    classifier.files = () if spec.kind == "function" else (*loaded.files, *checkpoint)
+    return classifier
+
+
+def _own(model: nn.Module) -> Loaded:
+    """A model from `load_model` is unwrapped, so that nothing is normalised twice."""
+    if not isinstance(model, Classifier):
+        return Loaded(model)
+    mean, std = (values.flatten().tolist() for values in (model.mean, model.std))
+    return Loaded(model.network, model.size, mean, std, (), model.bgr, model.background)
+
+
+def _from_function(spec: Spec) -> Loaded:
+    def built(found: Any) -> Any:
+        return found if isinstance(found, nn.Module) else found()
+
+    model = run_file(spec.source, built)
+    if not isinstance(model, nn.Module):
+        raise InputError(f"{spec.source} must return a torch.nn.Module; got {model!r:.60}.")
+    loaded = _own(model)
+    if spec.checkpoint:
+        libraries.with_checkpoint(loaded.network, spec)
+    source = Path(spec.source.rpartition(":")[0]).expanduser().read_bytes()
+    return replace(loaded, source_sha256=hashlib.sha256(source).hexdigest())
+
+
+_SOURCES: dict[str, Callable[[Spec], Loaded]] = {
+    "timm": libraries.from_timm,
+    "torchvision": libraries.from_torchvision,
+    "hf": libraries.from_hugging_face,
+    "function": _from_function,
+    "pt2": from_pt2,
+    "onnx": from_onnx,
+}

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from lpaa.attacks.derivatives import Derivative
+from lpaa.engine.outputs import operation_name
 from lpaa.errors import require_number
 
 
@@ -44,8 +44,9 @@ class _SwapReLU(TorchFunctionMode):
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
-        in_place = func in (torch.relu_, Tensor.relu_)
-        if args and (in_place or func in (F.relu, torch.relu, Tensor.relu)):
+        name = operation_name(func)
+        in_place = name == "relu_"
+        if args and (in_place or name == "relu"):
             self.found = True
             return _SmoothReLU.apply(args[0], self.sharpness, kwargs.get("inplace", in_place))
         return func(*args, **kwargs)

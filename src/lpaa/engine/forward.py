@@ -1,0 +1,66 @@
+"""The forward pass alone, in float32, on the kernels of the `fused` path."""
+
+import logging
+
+import torch
+from torch import Tensor, nn
+
+from lpaa.engine.attention import UnfusedAttention
+from lpaa.engine.callers_model import placement_of, private_copy
+from lpaa.engine.concatenation import GrowingConcatenation
+from lpaa.engine.lower import lower
+from lpaa.engine.outputs import logits_of
+from lpaa.engine.paths import PATHS, is_large
+from lpaa.engine.probes import probe_images
+from lpaa.engine.program import Program
+from lpaa.engine.rewrite import rewrite
+from lpaa.engine.state import own_autograd_state
+from lpaa.engine.trace import trace
+from lpaa.engine.workers import Workers
+
+log = logging.getLogger("lpaa")
+
+_FEWEST_IMAGES = 100  # which repay the set-up
+
+
+class FusedForward:
+    """Each core takes whole images, so an image's logits do not depend on its batch."""
+
+    def __init__(self, model: nn.Module, shape: torch.Size) -> None:
+        copy, self._workers = private_copy(model, torch.float32), Workers()
+
+        def forward(image: Tensor) -> list[Tensor]:
+            with UnfusedAttention(), GrowingConcatenation():
+                return [logits_of(copy(image.clone(memory_format=torch.channels_last)))]
+
+        probes = probe_images(shape)
+        graph = trace(forward, probes[:1].clone())
+        rewrite(graph)
+        kernels = PATHS["fused"].kernels(probes.device, backward=False)
+        self._workers.map(lambda _: lower(graph, kernels, kernels), [None])
+        self._program = Program(graph)
+        expected = logits_of(copy(probes[1:3].clone()))
+        tolerance = 1e-4 * float(expected.abs().max())
+        torch.testing.assert_close(self(probes[1:3]), expected, rtol=0, atol=tolerance)
+
+    def __call__(self, images: Tensor) -> Tensor:
+        def run(image: Tensor) -> Tensor:
+            with torch.inference_mode():
+                return self._program(image.contiguous())[0]
+
+        return torch.cat(self._workers.map(run, images.split(1)))
+
+
+def fused_forward(model: nn.Module, shape: torch.Size, images: int) -> FusedForward | None:
+    """None if it would not pay for this many images, cannot be built, or gives other logits."""
+    device, dtype = placement_of(model)
+    if (device.type, dtype) != ("cpu", torch.float32):
+        return None
+    if images < _FEWEST_IMAGES or not is_large(shape):
+        return None
+    try:
+        with own_autograd_state(device):
+            return FusedForward(model, shape)
+    except Exception:  # a model can fail under tracing in any way at all, and still run as it is
+        log.debug("Could not fuse the forward pass.", exc_info=True)
+        return None

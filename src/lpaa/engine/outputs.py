@@ -1,0 +1,105 @@
+"""Logits, from whatever a model returns."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from lpaa.errors import InputError
+
+
+def scores_of(output: Any) -> Tensor:
+    """The (images, outputs) tensor in a model's output."""
+    scores = output
+    if isinstance(output, Mapping):
+        scores = output.get("logits")
+    elif hasattr(output, "logits"):
+        scores = output.logits
+    elif isinstance(output, tuple | list) and output:
+        scores = output[0]
+    if not isinstance(scores, Tensor):
+        got = type(output).__name__
+    elif scores.is_floating_point() and scores.shape[2:].numel() == 1:
+        return scores if scores.ndim == 2 else scores.reshape(scores.shape[:1].numel(), -1)
+    else:
+        got = f"{scores.dtype} of shape {tuple(scores.shape)}"
+    raise InputError(
+        "A model must return logits of shape (images, classes): alone, first in a tuple, or "
+        f"under the name 'logits'. It returned {got}."
+    )
+
+
+def logits_of(output: Any) -> Tensor:
+    """A single output is the logit of class 1 against class 0."""
+    scores = scores_of(output)
+    return torch.cat([torch.zeros_like(scores), scores], 1) if scores.shape[1] == 1 else scores
+
+
+def operation_name(func: Callable[..., Any]) -> str:
+    """The same for `F.relu`, `Tensor.relu` and an exported program's `aten.relu.default`."""
+    return getattr(func, "__name__", "").partition(".")[0]
+
+
+class _LastSquash(TorchFunctionMode):
+    """Remembers the last softmax or sigmoid."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._last: tuple[Tensor, Tensor] | None = None
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if args and operation_name(func) in ("softmax", "_softmax", "sigmoid"):
+            self._last = args[0], result
+        return result
+
+    def input_of(self, scores: Tensor) -> Tensor | None:
+        if self._last is None:
+            return None
+        before, after = self._last
+        is_last = (after.data_ptr(), after.numel()) == (scores.data_ptr(), scores.numel())
+        return before.reshape(scores.shape) if is_last else None
+
+
+class Unsquashed(nn.Module):
+    """The logits of a model that returns probabilities.
+
+    They are the last softmax's own input where that can be had: a logarithm cannot bring back
+    a probability that was rounded to 0.
+    """
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, images: Tensor) -> Tensor:
+        with _LastSquash() as squash:
+            scores = scores_of(self.model(images))
+        if (logits := squash.input_of(scores)) is not None:
+            return logits
+        if scores.shape[1] == 1:
+            scores = torch.cat([1 - scores, scores], 1)
+        return scores.clamp(min=torch.finfo(scores.dtype).tiny).log()
+
+
+def gives_probabilities(model: nn.Module, image: Tensor, scores: Tensor) -> bool:
+    """`scores` are the model's for `image`, a batch of one."""
+    if not _within_unit(scores):
+        return False
+    for extreme in (image.round(), torch.zeros_like(image), torch.ones_like(image)):
+        with _LastSquash() as squash:
+            scores = scores_of(model(extreme))
+        if squash.input_of(scores) is not None:
+            return True
+        if not _within_unit(scores):
+            return False
+    if scores.shape[1] > 1:
+        return abs(float(scores.sum()) - 1) < 0.02
+    # Outside PyTorch, a sigmoid shows only in its range.
+    return any(getattr(module, "runs_outside_torch", False) for module in model.modules())
+
+
+def _within_unit(scores: Tensor) -> bool:
+    return bool(((scores >= 0) & (scores <= 1)).all())

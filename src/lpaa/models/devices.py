@@ -1,0 +1,36 @@
+"""Devices by name."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import nn
+
+from lpaa.errors import InputError
+
+
+def resolve_device(device: str | torch.device) -> torch.device:
+    present = [torch.device("cuda", index) for index in range(torch.cuda.device_count())]
+    if torch.backends.mps.is_available():
+        present.append(torch.device("mps", 0))
+    present.append(torch.device("cpu"))
+    if device == "auto":
+        return present[0]
+    for candidate in present:
+        if str(device) in (str(candidate), candidate.type):
+            return candidate
+    raise InputError(
+        f"This machine has no device {str(device)!r}. It has: {', '.join(map(str, present))}."
+    )
+
+
+@contextmanager
+def on_device(model: nn.Module, device: torch.device | None) -> Iterator[None]:
+    """Models wait on the CPU, so that a GPU holds one at a time. None leaves it where it is."""
+    try:
+        if device:
+            model.to(device)
+        yield
+    finally:
+        if device:
+            model.to("cpu")

@@ -1,0 +1,78 @@
+"""What tells one model from another: for reusing results, and for the white-box cell."""
+
+import hashlib
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from lpaa.models.classifier import Classifier, name_of
+from lpaa.models.exported import Exported
+from lpaa.user_code import source_hash
+
+_NO_WEIGHTS = hashlib.sha256().hexdigest()
+_FINGERPRINT_CLASSES = 16
+
+
+def describe(model: nn.Module) -> dict[str, Any]:
+    """Its name, and all that decides its logits."""
+    network = model.network if isinstance(model, Classifier) else model
+    description: dict[str, Any] = {
+        "name": name_of(model),
+        "weights_sha256": _tensors_hash(*network.state_dict().values()),
+    }
+    if isinstance(model, Classifier):
+        mean, std = ([round(v, 6) for v in t.flatten().tolist()] for t in (model.mean, model.std))
+        description |= {"size": model.size and list(model.size), "mean": mean, "std": std}
+        description |= {key: True for key in ("bgr", "background") if getattr(model, key)}
+    if not (isinstance(model, Classifier) and model.published):
+        description["code_sha256"] = _code_hash(network, getattr(model, "source_sha256", None))
+    return description
+
+
+def _tensors_hash(*tensors: object) -> str:
+    digest = hashlib.sha256()
+    for tensor in tensors:
+        if isinstance(tensor, Tensor) and not tensor.is_quantized:
+            flat = tensor.detach().cpu().contiguous().reshape(-1)
+            digest.update(flat.view(torch.uint8).numpy().data)
+    return digest.hexdigest()
+
+
+def _code_hash(network: nn.Module, file_hash: str | None) -> str:
+    """Of the layers, their plain settings, and the source of those that the user wrote."""
+    kinds = {type(module) for module in network.modules()}
+    facts: list[object] = [file_hash, sorted(filter(None, map(source_hash, kinds)))]
+    for module in network.modules():
+        settings = {k: v for k, v in vars(module).items() if k != "training" and k[0] != "_"}
+        unsaved = [module._buffers[name] for name in sorted(module._non_persistent_buffers_set)]
+        facts += [type(module).__name__, _tensors_hash(*unsaved, *settings.values())]
+        facts += [(name, value) for name, value in settings.items() if _is_plain(value)]
+        facts += module.nodes if isinstance(module, Exported) else []
+    return hashlib.sha256(repr(facts).encode()).hexdigest()
+
+
+def _is_plain(value: object) -> bool:
+    if isinstance(value, tuple | list):
+        return all(map(_is_plain, value))
+    return isinstance(value, int | float | str)
+
+
+def fingerprint(logits: Tensor) -> list[float]:
+    """A model's first few answers to the probe image, which a copy in any format repeats."""
+    first = logits[0, :_FINGERPRINT_CLASSES].double().cpu()
+    return [float(f"{value:.6g}") for value in (first - first.mean()).nan_to_num().tolist()]
+
+
+def is_same_network(first: Mapping[str, Any], second: Mapping[str, Any]) -> bool:
+    """Of two descriptions, each with its `fingerprint` if that is known."""
+    if first["weights_sha256"] == second["weights_sha256"] != _NO_WEIGHTS:
+        return True
+    one, other = (np.array(each.get("fingerprint", [])) for each in (first, second))
+    if not one.size or one.shape != other.shape:
+        return False
+    # Two classes give one number, which other models would come near by chance.
+    tolerance = 1e-2 if one.size >= 8 else 1e-4
+    return bool(np.abs(one - other).max() < tolerance * np.abs(one).max())

@@ -1,0 +1,21 @@
+"""What a source hands over: a network, and what it knows about that network's input."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+
+@dataclass(frozen=True)
+class Loaded:
+    network: nn.Module
+    size: Any = None
+    mean: Sequence[float] | None = None
+    std: Sequence[float] | None = None
+    files: Sequence[Path] = ()
+    bgr: bool = False
+    background: bool = False
+    class_names: Sequence[str] | None = None
+    source_sha256: str | None = None

@@ -1,0 +1,360 @@
+"""Every form of MODEL gives what its own library gives."""
+
+import io
+import json
+import pickle
+import zipfile
+
+import numpy as np
+import onnxruntime
+import pytest
+import timm
+import torch
+import torchvision
+from helpers import seeded, small_batch, small_net
+from PIL import Image
+from safetensors.torch import save_file
+from torch import nn
+from torch.testing import assert_close
+from torchvision.transforms.functional import normalize
+
+import lpaa
+from lpaa.data.images import read_image
+from lpaa.demo.run import PHOTOS
+from lpaa.engine.forward import fused_forward
+from lpaa.models.identity import describe, is_same_network
+from lpaa.models.inspected import Inspected
+from lpaa.models.specs import IMAGENET, Spec
+
+X, Y = small_batch(5, dtype=torch.float32)
+
+
+def net(seed=0):
+    return small_net(seed, torch.float32)
+
+
+class Touches:
+    """Unpickling it makes a file."""
+
+    def __reduce__(self):
+        return open, ("touched", "w")
+
+
+def test_settings_read_the_same_as_text_and_as_keywords():
+    text = "a, b.onnx,size=20x30,mean=imagenet,std=0.5,1/4,1,background=true"
+    stated = {"size": (20, 30), "mean": IMAGENET["mean"], "std": [0.5, 0.25, 1], "background": True}
+
+    assert (
+        Spec.parse(text) == Spec.parse("a, b.onnx", **stated) == Spec.parse(str(Spec.parse(text)))
+    )
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [
+        ("resnet18,sise=3", "no setting 'sise'"),
+        ("resnet18,mean=123.7", "123.7/255"),
+        ("resnet18,std=0", "std must be"),
+        ("resnet18,checkpoint=gone.pt", "no file gone.pt"),
+        ("weights.pth", "resnet18,checkpoint=weights.pth"),
+        ("microsoft/resnet-50", "hf:microsoft/resnet-50"),
+        ("torchvision:resnet5", "Did you mean resnet50"),
+        ("torchvision:resnet50.V3", "IMAGENET1K_V2"),
+        ("nets.py", "nets.py:function"),
+        ("nets.py:fourth", "defines no 'fourth'"),
+        ("nets.py:torch", "failed"),
+        ("gone.onnx", "no file"),
+    ],
+)
+def test_a_wrong_name_gets_its_cure(work, name, message):
+    with pytest.raises(lpaa.InputError, match=message):
+        lpaa.load_model(name)
+
+
+@pytest.mark.parametrize("wrap", ["plain", "safetensors", "lightning"])
+@pytest.mark.parametrize("library", ["timm", "torchvision"])
+def test_a_fine_tuned_checkpoint_brings_its_class_count(work, library, wrap):
+    network = torchvision.models.resnet18(num_classes=7).eval()
+    file, weights = "w.safetensors" if wrap == "safetensors" else "w.pt", network.state_dict()
+    if wrap == "lightning":
+        inner = {f"model._orig_mod.{key}": tensor for key, tensor in weights.items()}
+        weights = {"state_dict": inner, "epoch": 3, "best": np.float64(0.9)}
+    (save_file if wrap == "safetensors" else torch.save)(weights, file)
+
+    model = lpaa.load_model(f"{library}:resnet18,checkpoint={file},size=12")
+
+    assert_close(model(X), network(normalize(X, **IMAGENET)))
+
+
+def test_torchvision_records_its_weights_and_takes_their_preprocessing(work, monkeypatch):
+    weights = torchvision.models.SqueezeNet1_1_Weights.DEFAULT
+    network = torchvision.models.squeezenet1_1().eval()
+    monkeypatch.setenv("TORCH_HOME", str(work))
+    (work / "hub/checkpoints").mkdir(parents=True)
+    torch.save(network.state_dict(), work / "hub/checkpoints" / weights.url.rpartition("/")[2])
+    images = torch.rand(1, 3, 224, 224)
+
+    model = lpaa.load_model("torchvision:squeezenet1_1")
+
+    assert (model.name, model.size) == ("torchvision:squeezenet1_1.IMAGENET1K_V1", (224, 224))
+    assert_close(model(images), network(weights.transforms(resize_size=224)(images)))
+
+
+def test_a_grey_checkpoint_needs_its_own_statistics(work):
+    network = timm.create_model("resnet10t", in_chans=1, num_classes=2).eval()
+    torch.save(network.state_dict(), "w.pt")
+
+    with pytest.raises(lpaa.InputError, match="for 1 channels"):
+        lpaa.load_model("resnet10t,checkpoint=w.pt")
+    model = lpaa.load_model("resnet10t,checkpoint=w.pt,mean=0,std=1,size=12")
+    assert Inspected(model, (12, 12)).shape == (1, 12, 12)
+
+
+def test_a_checkpoint_runs_no_code(work):
+    torch.save({"state_dict": net().state_dict(), "extra": Touches()}, "w.pt")
+
+    with pytest.raises(lpaa.InputError, match="will not run"):
+        lpaa.load_model("resnet18,checkpoint=w.pt")
+    assert not (work / "touched").exists()
+
+
+def test_a_function_gets_unit_images_unless_told_otherwise(work):
+    (work / "layers.py").write_text("from torch.nn import Flatten")
+    (work / "m.py").write_text("from layers import Flatten\ndef build():\n    return Flatten()")
+
+    assert_close(lpaa.load_model("m.py:build")(X), X.flatten(1))
+    stated = lpaa.load_model("m.py:build,mean=0.5,std=1/255,bgr=true,background=true")
+    assert_close(stated(X), ((X[:, [2, 1, 0]] - 0.5) * 255).flatten(1)[:, 1:])
+
+
+def test_nothing_is_normalised_twice():
+    once = lpaa.load_model(net(), mean="imagenet", std="imagenet")
+
+    for model in (once, lpaa.load_model(once), lpaa.load_model(once, **IMAGENET)):
+        assert_close(model(X), net()(normalize(X, **IMAGENET)))
+
+
+class InDict(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.net, self.dropout = net(), nn.Dropout()
+
+    def forward(self, images):
+        logits = self.dropout(self.net(images.to(torch.float32) * torch.ones(1)))
+        return {"features": images.chunk(2, 2)[1].amax(1), "logits": logits.view(len(images), -1)}
+
+
+def export(model, file="m.pt2", example=X[:2], dynamic=False):
+    shapes = ({0: torch.export.Dim.AUTO},) if dynamic else None
+    torch.export.save(torch.export.export(model, (example,), dynamic_shapes=shapes), file)
+    return file
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_pt2_takes_any_batch_and_gives_the_same_attack(work, dynamic):
+    model = lpaa.load_model(export(net(), dynamic=dynamic))
+    attack = lpaa.get_attack("mifgsm", lpaa.SmoothReLU(), steps=1)
+
+    assert model.size == (12, 12)
+    assert_close(model(X), net()(X))
+    result = attack.run(model, X, Y, precision="fused")
+    assert result.precision == "fused"
+    assert (result.images != attack(net(), X, Y)).float().mean() < 0.01
+
+
+def test_pt2_from_training_mode_runs_in_eval_mode(work):
+    assert_close(lpaa.load_model(export(InDict().train()))(X), net()(X))
+
+
+@pytest.mark.parametrize("name", ["test_vit", "test_efficientnet", "test_convnext"])
+def test_pt2_of_real_networks(work, name):
+    network, images = timm.create_model(name).eval(), torch.rand(3, 3, 160, 160)
+
+    assert_close(
+        lpaa.load_model(export(network, example=images[:2], dynamic=True))(images), network(images)
+    )
+
+
+def edited(file, name, edit):
+    with zipfile.ZipFile(file) as old, zipfile.ZipFile(content := io.BytesIO(), "w") as new:
+        for each in old.namelist():
+            new.writestr(each, edit(old.read(each)) if each.endswith(name) else old.read(each))
+    file.write_bytes(content.getvalue())
+
+
+def test_pt2_runs_no_code(work):
+    file = work / export(net(), dynamic=True)
+    edited(file, "sample_inputs/model.pt", lambda _: pickle.dumps(Touches()))
+    edited(
+        file,
+        "model.json",
+        lambda text: text.replace(b"Symbol(", b"open('touched','w') and Symbol("),
+    )
+    assert_close(lpaa.load_model(file)(X), net()(X))
+
+    for target in (
+        b"torch.os.system",
+        b"torch.ops.aten.from_file.default",
+        b"torch.ops.aten.save.default",
+    ):
+        edited(
+            work / export(net()),
+            "model.json",
+            lambda t, to=target: t.replace(b"torch.ops.aten.tanh.default", to),
+        )
+        with pytest.raises(lpaa.InputError, match="not a plain tensor operation"):
+            lpaa.load_model(file)
+    edited(
+        work / export(net()),
+        "config.json",
+        lambda text: text.replace(b'pickle": false', b'pickle": true'),
+    )
+    with pytest.raises(lpaa.InputError, match="will not run"):
+        lpaa.load_model(file)
+    assert not (work / "touched").exists()
+
+
+class FromBytesLast(nn.Sequential):
+    def forward(self, images):
+        return super().forward(images.permute(0, 3, 1, 2) / 255).softmax(1)
+
+
+def test_onnx_in_either_layout_is_known_as_the_same_network(work):
+    torch.onnx.export(net(), (X[:2],), "first.onnx", verbose=False)
+    pixels = (X * 255).byte()
+    torch.onnx.export(
+        FromBytesLast(net()).eval(), (pixels[:1].permute(0, 2, 3, 1),), "last.onnx", verbose=False
+    )
+    first, last = (Inspected(lpaa.load_model(f"{name}.onnx"), (1, 1)) for name in ("first", "last"))
+
+    assert_close(first(X), net()(X))
+    assert_close(last(pixels / 255), net()(pixels / 255).log_softmax(1))
+    assert is_same_network(first.identity, Inspected(net(), (12, 12)).identity)
+    assert not is_same_network(first.identity, Inspected(net(1), (12, 12)).identity)
+    assert {file.name for file in first.model.files} == {"first.onnx", "first.onnx.data"}
+    with pytest.raises(lpaa.InputError, match="only be a target"):
+        lpaa.MIFGSM()(first.model, X, Y)
+
+
+def test_a_changed_setting_or_source_is_another_model(work):
+    before = describe(lpaa.load_model("nets.py:first"))
+    assert describe(lpaa.load_model("nets.py:first")) == before
+    (work / "nets.py").write_text((work / "nets.py").read_text().replace("-300", "-200"))
+
+    assert describe(lpaa.load_model("nets.py:first")) != before
+    assert describe(nn.LeakyReLU(0.1)) != describe(nn.LeakyReLU(0.2))
+
+
+class Sure(nn.Sequential):
+    def forward(self, images):
+        return super().forward(images) * 3000
+
+
+@pytest.mark.parametrize("squash", [nn.Softmax(1), nn.Sigmoid()])
+@pytest.mark.parametrize("precision", ["fp32", "fused"])
+def test_probabilities_are_attacked_as_their_logits_even_if_they_underflow(squash, precision):
+    attack, logits = lpaa.MIFGSM(loss="logit"), Sure(net())
+
+    found = attack(nn.Sequential(logits, squash), X, Y, precision=precision)
+
+    assert found.equal(attack(logits, X, Y, precision=precision))
+    assert not found.equal(X)
+
+
+@pytest.mark.parametrize("last", [nn.Identity(), nn.Sigmoid(), nn.Flatten(0)])
+def test_a_single_output_is_two_classes(last):
+    with seeded(0):
+        single = nn.Sequential(nn.Flatten(), nn.Linear(432, 1))
+
+    model = Inspected(nn.Sequential(single, last), (12, 12))
+
+    assert model.classes == 2
+    assert_close(model(X).softmax(1)[:, 1:], single(X).sigmoid())
+
+
+class Returns(nn.Module):
+    def __init__(self, wrap):
+        super().__init__()
+        self.net, self.wrap = net(), wrap
+
+    def forward(self, images):
+        return self.wrap(self.net(images))
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        lambda z: {"logits": z},
+        lambda z: (z, z * 0),
+        lambda z: torchvision.models.InceptionOutputs(z, None),
+        lambda z: z[..., None, None],
+    ],
+)
+def test_logits_are_found_in_an_output(wrap):
+    assert lpaa.FGSM()(Returns(wrap), X, Y).equal(lpaa.FGSM()(net(), X, Y))
+
+
+@pytest.mark.parametrize(
+    ("wrap", "named"),
+    [(lambda z: {"out": z}, "dict"), (lambda z: "cat", "str"), (lambda z: z.argmax(1), "int64")],
+)
+def test_any_other_output_is_named(wrap, named):
+    with pytest.raises(lpaa.InputError, match=named):
+        lpaa.FGSM()(Returns(wrap), X, Y)
+
+
+def test_a_model_of_another_size_gets_the_gradient_through_its_resize():
+    model = lpaa.load_model(small_net(), size=(8, 20))
+    images, labels = small_batch()
+
+    assert_close(
+        lpaa.MIFGSM()(model, images, labels), lpaa.MIFGSM()(nn.Sequential(model), images, labels)
+    )
+
+
+def test_the_fused_forward_pass_gives_the_models_logits():
+    network, images = timm.create_model("test_resnet").eval(), torch.rand(3, 3, 160, 160)
+
+    assert_close(
+        fused_forward(network, images.shape[1:], 1000)(images), network(images), atol=1e-4, rtol=0
+    )
+    assert fused_forward(Returns(lambda z: z * z.sum().item()), images.shape[1:], 1000) is None
+
+
+@pytest.mark.pretrained
+@pytest.mark.parametrize("repository", ["microsoft/resnet-50", "google/vit-base-patch16-224"])
+def test_hugging_face_as_surrogate_and_target(tmp_path, repository):
+    from transformers import AutoImageProcessor, AutoModelForImageClassification
+
+    model = lpaa.load_model(f"hf:{repository}")
+    out = lpaa.run_attack(lpaa.MIFGSM(steps=3), model, PHOTOS, tmp_path / "run")
+    table = lpaa.score(out, model)
+
+    files = sorted(out.glob("*/*.png"))
+    pixels = AutoImageProcessor.from_pretrained(repository)(
+        [Image.open(file) for file in files], do_resize=False, return_tensors="pt"
+    )
+    with torch.no_grad():
+        theirs = AutoModelForImageClassification.from_pretrained(repository)(**pixels).logits
+    assert_close(model(torch.stack([*map(read_image, files)]) / 255), theirs, atol=1e-3, rtol=0)
+    right = theirs.argmax(1).view(2, 3) == lpaa.load_data(out).labels
+    assert [table["clean_correct"][0], 3 - table["fooled_all"][0]] == right.sum(1).tolist()
+    assert table["fooled"][0] > 0
+
+
+@pytest.mark.pretrained
+def test_an_onnx_export_of_the_surrogate_is_white_box(work, cli):
+    model = lpaa.load_model("resnet18.tv_in1k")
+    torch.onnx.export(model.network, (torch.rand(1, 3, 224, 224),), "m.onnx", verbose=False)
+    out = lpaa.run_attack(lpaa.FGSM(eps=1 / 255), model, PHOTOS, "run")
+
+    (row,) = json.loads(
+        cli("score", out, "--target", "m.onnx,mean=imagenet,std=imagenet", "--json")[1]
+    )["targets"]
+
+    session, saved = onnxruntime.InferenceSession("m.onnx"), lpaa.load_data(out)
+    inputs = normalize(saved.images(), **IMAGENET).numpy()
+    theirs = [
+        session.run(None, {session.get_inputs()[0].name: x[None]})[0].argmax() for x in inputs
+    ]
+    assert (row["white_box"], row["fooled_all"]) == (True, (saved.labels.numpy() != theirs).sum())
