@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 
 import lpaa
-from benchmarks import attacks, files, grid, scaling, speed, strength
+from benchmarks import attacks, files, grid, scaling, speed, strength, studies
 from benchmarks.pages import write_pages
 from benchmarks.results import Results, machine_name
 from lpaa.data.dataset import Dataset
@@ -90,7 +90,8 @@ SECTIONS = {
 def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
     parser.add_argument("data", type=Path, nargs="?", help="the NIPS 2017 images; else only write")
-    parser.add_argument("--only", nargs="+", choices=SECTIONS, default=list(SECTIONS))
+    names = [*SECTIONS, *studies.STUDIES]
+    parser.add_argument("--only", nargs="+", choices=names, default=names)
     parser.add_argument("--device", default="auto")
     parser.add_argument("--work", type=Path, default=Path("runs/benchmarks"), help="run folders")
     parser.add_argument("--random-weights", action="store_true", help="time without downloads")
@@ -98,7 +99,10 @@ def main() -> None:
     if options.data:
         device, data = resolve_device(options.device), lpaa.load_data(options.data)[:200]
         for section in options.only:
-            SECTIONS[section](Results(machine_name(device)), data, device, options)
+            if section in studies.STUDIES:
+                studies.run(section, data, options.work, str(device))
+            else:
+                SECTIONS[section](Results(machine_name(device)), data, device, options)
     write_pages()
 
 

@@ -20,7 +20,15 @@ from lpaa.data.images import to_levels
 MODEL = small_net()
 JOINED = "dim+lpa+pi dim+tim+sim admix+lpa+pi pgn+pi gra+lpa+pi mef+sim ops+dim pgn+decowa l2t+pi"
 GUIDED = [name for name in REGISTRY if name != "noise"]
-NAMES = [*GUIDED, *JOINED.split(), "vni+mumodig", "anda+lpa+pi", "pna+patchout", "sgm+tgr"]
+NAMES = [
+    *GUIDED,
+    *JOINED.split(),
+    "lpaa+soft+affine",
+    "vni+mumodig",
+    "anda+lpa+pi",
+    "pna+patchout",
+    "sgm+tgr",
+]
 
 
 def model_for(name):

@@ -30,6 +30,7 @@ def test_transferattack_labels_count_from_0_and_nips_labels_from_1(tmp_path):
         "filename\tlabel\n\na.png\t3",
         'sep=,\n"label", "filename"\n 3.0 , "a.png"\n',
         ",filename,label\r0,./a.png,3\r",
+        "filename,label\na.png,3E+00\nTotal,3\n",
         "File Name,Label\na.png,3.000000000000000000e+00\n",
     ],
 )

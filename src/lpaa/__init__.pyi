@@ -39,6 +39,7 @@ from .attacks.recipes import Admix as Admix
 from .attacks.recipes import DeCoWA as DeCoWA
 from .attacks.recipes import Logit as Logit
 from .attacks.recipes import MuMoDIG as MuMoDIG
+from .attacks.recipes import Sprint as Sprint
 from .attacks.registry import get_attack as get_attack
 from .attacks.rules import Rule as Rule
 from .attacks.samplers import LPA as LPA
@@ -48,6 +49,7 @@ from .attacks.step import Draw as Draw
 from .attacks.step import Rows as Rows
 from .attacks.step import Step as Step
 from .attacks.views import View as View
+from .bench.audit.run import audit as audit
 from .bench.grid.run import benchmark as benchmark
 from .bench.report.write import report as report
 from .bench.runner import run_attack as run_attack

@@ -20,6 +20,8 @@ def attacks() -> Catalogue:
     for name, recipe in REGISTRY.items():
         attack = recipe()
         own = {k: v for k, v in settings_of(attack).items() if k not in usual or usual[k] != v}
+        if recipe.dials:
+            own = dict(recipe.dials) | {k: v for k, v in own.items() if k not in ("steps", "alpha")}
         cost = "about " * isinstance(attack.estimator, LearnedChains) + str(attack.cost)
         settings = _text(own) + " pool" * bool(attack.partners_needed)
         rows.append((name, recipe.summary, recipe.paper, settings, cost))

@@ -26,6 +26,14 @@ def parse_value(text: str) -> Any:
         return text
 
 
+def parse_rate(name: str, text: str) -> float:
+    """A fraction, or a percentage with its sign."""
+    rate = parse_value(text.strip().replace("%", "/100"))
+    if isinstance(rate, bool) or not isinstance(rate, int | float) or not 0 <= rate <= 1:
+        raise InputError(f"{name} is a share of the images, such as 0.2 or 20%; got {text!r}.")
+    return rate
+
+
 def split_assignments(text: str) -> list[str]:
     """Split at each comma before a `name=`. A path or a list of numbers keeps its own."""
     return re.split(r",(?=\s*\w+\s*=)", text)

@@ -267,7 +267,7 @@ def _check_moved(state: State, ids: Sequence[str]) -> None:
         if momentum == change == 0:
             warnings.warn(
                 f"The surrogate's gradient for image {id_} is zero, so the attack did not move it. "
-                "If the surrogate is only too sure of itself, set loss=logit.",
+                "If the surrogate is only too sure of itself, set loss=margin.",
                 stacklevel=5,
             )
 

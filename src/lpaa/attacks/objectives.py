@@ -18,18 +18,21 @@ from lpaa.errors import InputError, require_choice, require_number, require_swit
 class Objective:
     """Cross-entropy, or with `loss="logit"` minus the label's logit. Targeted, it is negated.
 
+    `margin` is the log-sum-exp of the other logits less the label's. Its gradient points where
+    cross-entropy's does, but does not vanish when the model is sure.
+
     An ensemble averages its members' `logits` or their `loss`, by `weights` if they are given.
     """
 
     targeted: bool = False
-    loss: Literal["cross-entropy", "logit"] = "cross-entropy"
+    loss: Literal["cross-entropy", "logit", "margin"] = "cross-entropy"
     ensemble: Literal["logits", "loss"] = "logits"
     weights: tuple[float, ...] | None = None
     derivatives: tuple[Derivative, ...] = ()
 
     def __post_init__(self) -> None:
         require_switch("targeted", self.targeted)
-        require_choice("loss", self.loss, ("cross-entropy", "logit"))
+        require_choice("loss", self.loss, ("cross-entropy", "logit", "margin"))
         require_choice("ensemble", self.ensemble, ("logits", "loss"))
         if self.weights is not None:
             if not isinstance(self.weights, list | tuple):
@@ -55,6 +58,9 @@ class Objective:
         return -loss if self.targeted else loss
 
     def _loss(self, logits: Tensor, labels: Tensor) -> Tensor:
+        if self.loss == "margin":
+            others = logits.scatter(1, labels[:, None], -torch.inf)
+            return others.logsumexp(1) + F.nll_loss(logits, labels, reduction="none")
         loss = F.nll_loss if self.loss == "logit" else F.cross_entropy
         return loss(logits, labels, reduction="none")
 

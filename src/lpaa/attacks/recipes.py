@@ -3,12 +3,15 @@
 from lpaa.attacks import estimators
 from lpaa.attacks.derivatives.attention import ConstantAttention, TokenRegularisation
 from lpaa.attacks.derivatives.skip import SkipGradient
+from lpaa.attacks.derivatives.soft import SoftBackward
 from lpaa.attacks.filters import GaussianBlur
 from lpaa.attacks.inits import GlobalMomentum, RandomStart
 from lpaa.attacks.l2t import LearnedChains
 from lpaa.attacks.rules import Momentum, ShrinkingMomentum, Sign
 from lpaa.attacks.samplers import LPA, AlongDirection, LookAhead, NoisePool, PatchOut, Uniform
 from lpaa.attacks.settings import INITS, Recipe
+from lpaa.attacks.sprint import SprintRecipe
+from lpaa.attacks.views.affine import Affine
 from lpaa.attacks.views.basic import MixIn, ResizePad, Scales, Spectrum, Translations
 from lpaa.attacks.views.bsr import ShuffleRotate
 from lpaa.attacks.views.chains import IntegratedPaths, OperatorChains
@@ -29,6 +32,13 @@ _recipe("pi", "Init: GMIPI, then LPAPI", "CVPR 2026", INITS["pi"])
 _recipe("gmipi", "Init: PI's first phase", "CVPR 2026", INITS["gmipi"])
 _recipe("lpapi", "Init: PI's second phase", "CVPR 2026", INITS["lpapi"])
 _recipe("random", "Init: uniform noise", "CVPR 2026", INITS["random"])
+
+Sprint = REGISTRY["sprint"] = SprintRecipe(
+    "sprint", Uniform(n=1, radius=1.0), Affine(), SoftBackward(), loss="margin",
+    summary="One noisy affine view a step, soft backward", paper="Ours",
+)  # fmt: skip
+_recipe("affine", "Sprint's random affine view", "Ours", Affine())
+_recipe("soft", "Sprint's backward pass", "Ours", SoftBackward())
 
 _recipe("noise", "Control: random signs", "", estimators.Guess(), Sign(), steps=1)
 FGSM = _recipe("fgsm", "One sign step", "Goodfellow 2015", Sign(), steps=1)

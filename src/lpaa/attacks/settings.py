@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import fields, is_dataclass, replace
-from typing import Any
+from typing import Any, ClassVar
 
 from lpaa.attacks.attack import Attack
 from lpaa.attacks.derivatives import Derivative
@@ -45,6 +45,13 @@ class Recipe:
         self.name, self.summary, self.paper = name, summary, paper
         self.parts, self.settings = parts, settings
 
+    dials: ClassVar[Mapping[str, Any]] = {}
+    """Settings that belong to no part, with their defaults."""
+
+    def turned(self, settings: dict[str, Any]) -> dict[str, Any]:
+        """The settings, with the dials replaced by what they stand for."""
+        return settings
+
     def __call__(self, *misplaced: object, **settings: Any) -> Attack:
         if misplaced:
             raise InputError(
@@ -61,13 +68,15 @@ def combine(recipes: Sequence[Recipe], settings: Mapping[str, Any]) -> Attack:
     """`init` swaps the init, for a part or one of the names in `INITS`."""
     name, slots = "+".join(recipe.name for recipe in recipes), _slots(recipes)
     settings = _defaults(recipes, slots, settings) | dict(settings)
+    for recipe in recipes:
+        settings = recipe.turned(settings)
     if "init" in settings:
         slots["init"] = [_init(settings.pop("init"))]
     slots["objective"] = [Objective()]
     known = _names([part for parts in slots.values() for part in parts])
     mixes = any(part.partners_needed() for slot in (*_SINGLE, "views") for part in slots[slot])
     own = _OWN_SETTINGS + ("pool",) * mixes
-    require_known(name, settings, [*own, *known, "init"])
+    require_known(name, settings, [*(d for r in recipes for d in r.dials), *own, *known, "init"])
     if settings.get("norm") == "l2" and "eps" not in settings:
         raise InputError("An L2 budget has no default. Give eps, such as 10 for 224 × 224 images.")
 

@@ -71,6 +71,10 @@ def settled(data: Dataset, model: Inspected, read: Read, *, force: bool = False)
     return data
 
 
+def is_near_chance(accuracy: float, classes: int) -> bool:
+    return accuracy <= 1 / classes + 0.15 * (1 - 1 / classes)
+
+
 def class_names(model: Inspected) -> list[str] | None:
     names = getattr(model.model, "class_names", None)
     if names and len(names) == model.classes:
@@ -118,7 +122,7 @@ class _Trial:
     def __init__(self, data: Dataset, model: Inspected, read: Read, count: int) -> None:
         items = list(data.shuffled()[:count])
         chosen = {item.id for item in items}
-        if len(items) < count:
+        if len(items) < min(count, FEWEST_TO_REFUSE):
             spare = (item for item in data.all_items[: 4 * count] if item.id not in chosen)
             items += islice((i for i in spare if _is_readable(i.path, read)), count - len(items))
         self.data, self._model, self._read = replace(data, items=tuple(items)), model, read
@@ -155,8 +159,7 @@ class _Trial:
             return f"Its answer is one lower on {lower.sum()}: the labels count from 1.", False
         if cause := self._better_normalisation(way):
             return cause, False
-        chance = 1 / model.classes
-        if right.mean() <= chance + 0.15 * (1 - chance):
+        if is_near_chance(float(right.mean()), model.classes):
             cause = "Check that the labels are in its class order, and its normalisation."
             if len(set(self.predicted.tolist())) == 1 < len({item.label for item in self.data}):
                 cause = f"It gives every image class {self.predicted[0]}. Check its weights, and "

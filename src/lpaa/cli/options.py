@@ -24,6 +24,7 @@ Classes = Annotated[
     str | None,
     Option(metavar="FILE", help="The model's class names in its order, one per line; or sorted."),
 ]
+Fit = Annotated[str, Option(metavar="crop|stretch", help="How images are brought to that size.")]
 Limit = Annotated[int | None, Option(metavar="N", help="Take the first N images.")]
 Sample = Annotated[int | None, Option(metavar="N", help="Take a seeded random N.")]
 Force = Annotated[

@@ -115,6 +115,20 @@ def _mean_cells(means: dict[str, Any], labelled: bool) -> list[str]:
     return ["", _rate(means["mean_black_box"], means["mean_interval"]), over_all]
 
 
+def print_audit(found: dict[str, Any]) -> None:
+    table = _table("Budget", "Random noise", "Transfer", "White box", numbers=3)
+    for budget, rates in found["budgets"].items():
+        table.add_row(budget, *(_rate(r, found["intervals"][budget][k]) for k, r in rates.items()))
+    console = _console()
+    console.print("\n\n".join(found["summary"]), end="\n\n")
+    console.print(table)
+    console.print(
+        f"\nRates are of the {found['clean_correct']} of {found['images']} attacked images that "
+        f"the model gets right, with 95% intervals. Transfer took {found['gradients_per_image']:g} "
+        "gradients per image."
+    )
+
+
 def print_costs(costs: Sequence["Cost"]) -> None:
     def cells(gradients: int, seconds: float, size: int) -> list[str]:
         return [f"{gradients:,}", str(timedelta(seconds=round(seconds))), filesize.decimal(size)]

@@ -138,7 +138,7 @@ def _checked(line: Line, in_numbers: bool, least: int) -> Line:
 
 def _whole(text: str, least: int) -> str:
     # As NumPy saves numbers. A spreadsheet's 1.23E+03 has lost a digit.
-    scientific = re.fullmatch(r"[0-9]\.([0-9]+)[eE]\+0([0-8])", text)
+    scientific = re.fullmatch(r"[0-9]\.?([0-9]*)[eE]\+0([0-8])", text)
     if scientific and len(scientific[1]) >= int(scientific[2]) and float(text).is_integer():
         text = str(int(float(text)))
     # One or two zeros after the point only: 1.000 may be a thousand.

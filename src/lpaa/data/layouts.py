@@ -131,12 +131,13 @@ def _from_file(folder: Path, path: Path, labels: LabelFile) -> Dataset:
         except InputError as error:
             raise InputError(f"{path}, line {line.number}: {error}.") from None
         # Kaggle's file is used as it comes, whichever of its 50,000 images are at hand.
-        if file or labels.layout != KAGGLE:
+        is_sum = line is labels.lines[-1] and name.lower() in ("total", "sum")
+        if file or not (labels.layout == KAGGLE or is_sum):
             file = file or name
             items.append(Item(id_of(file), prefix + file, line.label, line.target, line.number))
     if not items:
         raise InputError(f"None of the images that {path} lists is below {images}.")
-    if len(items) < len(labels.lines):
+    if len(items) < len(labels.lines) and labels.layout == KAGGLE:
         log.info("%d of the %d images of %s are here.", len(items), len(labels.lines), path.name)
     names = {name for line in labels.lines for name in (line.label, line.target) if name}
     ways = numbering.of_numbers(names, labels.bases) if labels.bases else numbering.of_names(names)

@@ -4,9 +4,10 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
+
+from lpaa.engine.outputs import operation_name
 
 
 class UnfusedAttention(TorchFunctionMode):
@@ -16,7 +17,7 @@ class UnfusedAttention(TorchFunctionMode):
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
-        if func is F.scaled_dot_product_attention:
+        if operation_name(func) == "scaled_dot_product_attention":
             names = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal")
             given = dict(zip(names, args, strict=False)) | kwargs
             if not any(given.pop(name, 0) for name in ("dropout_p", "is_causal", "enable_gqa")):

@@ -34,7 +34,7 @@ def scores_of(output: Any) -> Tensor:
 def logits_of(output: Any) -> Tensor:
     """A single output is the logit of class 1 against class 0."""
     scores = scores_of(output)
-    return torch.cat([torch.zeros_like(scores), scores], 1) if scores.shape[1] == 1 else scores
+    return torch.cat([-scores, scores], 1) / 2 if scores.shape[1] == 1 else scores
 
 
 def operation_name(func: Callable[..., Any]) -> str:
@@ -98,6 +98,10 @@ def gives_probabilities(model: nn.Module, image: Tensor, scores: Tensor) -> bool
     if scores.shape[1] > 1:
         return abs(float(scores.sum()) - 1) < 0.02
     # Outside PyTorch, a sigmoid shows only in its range.
+    return runs_outside_torch(model)
+
+
+def runs_outside_torch(model: nn.Module) -> bool:
     return any(getattr(module, "runs_outside_torch", False) for module in model.modules())
 
 

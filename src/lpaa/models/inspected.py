@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from lpaa.engine.forward import fused_forward
-from lpaa.engine.outputs import logits_of
+from lpaa.engine.outputs import logits_of, runs_outside_torch
 from lpaa.engine.probes import Probed, WrongShape, probe
 from lpaa.engine.resizing import Sized, resized, size_of
 from lpaa.errors import InputError
@@ -61,11 +61,14 @@ class Inspected(Sized):
     def is_published(self) -> bool:
         return isinstance(self.model, Classifier) and self.model.published
 
+    @property
+    def is_opaque(self) -> bool:
+        return runs_outside_torch(self.model)
+
     @contextmanager
     def tuned_for(self, images: int) -> Iterator[None]:
         """Run on fused kernels meanwhile, if this many images repay their set-up."""
-        is_opaque = any(getattr(each, "runs_outside_torch", False) for each in self.modules())
-        self._fused = None if is_opaque else fused_forward(self._logits, self.shape, images)
+        self._fused = None if self.is_opaque else fused_forward(self._logits, self.shape, images)
         try:
             yield
         finally:

@@ -60,6 +60,8 @@ class Spec:
 
     def below(self, folder: Path) -> Self:
         """With its relative paths taken from `folder`, under the name that it has now."""
+        if folder == Path():
+            return self
         source, checkpoint = self.source, self.checkpoint
         if self.kind in ("function", "pt2", "onnx"):
             source = str(folder / Path(source).expanduser())

@@ -14,6 +14,10 @@ from lpaa.attacks.part import Part
 from lpaa.errors import InputError
 
 
+class NothingToChange(InputError):
+    """The surrogate has none of the operations whose derivative was to change."""
+
+
 class Derivative(Part, ABC):
     @abstractmethod
     def __call__(self, models: Sequence[nn.Module]) -> AbstractContextManager[Any]:
@@ -21,7 +25,7 @@ class Derivative(Part, ABC):
 
     def require(self, found: object, what: str) -> None:
         if not found:
-            raise InputError(
+            raise NothingToChange(
                 f"{type(self).__name__} changes the gradient of {what}, and finds none in this "
                 "surrogate. Choose another surrogate or attack."
             )

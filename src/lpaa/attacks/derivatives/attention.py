@@ -7,11 +7,11 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from lpaa.attacks.derivatives import Derivative
 from lpaa.engine.attention import UnfusedAttention
+from lpaa.engine.outputs import operation_name
 from lpaa.errors import InputError, require_number
 
 if TYPE_CHECKING:
@@ -29,7 +29,7 @@ class _EditAttention(UnfusedAttention):
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         result = super().__torch_function__(func, types, args, kwargs)
-        if func in (F.softmax, torch.softmax, Tensor.softmax) and result.ndim > 2:
+        if operation_name(func) == "softmax" and result.ndim > 2:
             axis = args[1] if len(args) > 1 else (kwargs or {}).get("dim")
             if axis in (-1, result.ndim - 1):
                 return self._edited(result)

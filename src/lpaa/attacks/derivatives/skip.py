@@ -5,14 +5,14 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from lpaa.attacks.derivatives import Derivative
+from lpaa.engine.outputs import operation_name
 from lpaa.errors import require_number
 
-_SUMS = (torch.add, Tensor.add, Tensor.add_, Tensor.__add__, Tensor.__iadd__)
+_SUMS = ("add", "add_", "__add__", "__iadd__")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,11 +53,12 @@ class _ScaleBranches(TorchFunctionMode):
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        if func in _SUMS and len(args) == 2 and all(map(_varies, args)):
+        name = operation_name(func)
+        if name in _SUMS and len(args) == 2 and all(map(_varies, args)):
             self.sums += 1
             if self.sums > 1 and args[0].shape == args[1].shape:
                 self._scale_later_of(args, 0.2)
-        elif func is torch.cat and args and len(args[0]) > 1 and all(map(_varies, args[0][-2:])):
+        elif name == "cat" and args and len(args[0]) > 1 and all(map(_varies, args[0][-2:])):
             self._scale_later_of(args[0][-2:], 0.5)
         return func(*args, **(kwargs or {}))
 

@@ -44,7 +44,7 @@ class Planner:
         self.bench, self._memo = bench, memo
 
     def is_known(self, spec: Spec, size: tuple[int, int]) -> bool:
-        return self._memo.recall(_memo_key(spec, size)) is not None
+        return self.bench.holds(spec) or self._memo.recall(_memo_key(spec, size)) is not None
 
     def facts(self, source: Spec | str, size: tuple[int, int]) -> Facts:
         ref, key = ModelRef(source, size), _memo_key(source, size)

@@ -55,7 +55,14 @@ class Plan:
 
 class Planning:
     def __init__(
-        self, suite: Suite, folder: Path, data: Dataset, store: Store, bench: Workbench, force: bool
+        self,
+        suite: Suite,
+        folder: Path,
+        data: Dataset,
+        store: Store,
+        bench: Workbench,
+        force: bool,
+        channels: int | None = None,
     ) -> None:
         require_choice("precision", suite.precision, PRECISIONS)
         preflight.check_present(data)
@@ -71,6 +78,7 @@ class Planning:
             store,
             force,
         )
+        self.channels = channels
         self.planner = Planner(bench, store.memo)
         self.files = [str(item.path.absolute()) for item in data]
         self.hashes = list(map(store.memo.file_hash, self.files))
@@ -161,7 +169,7 @@ class Planning:
             lambda: preflight.attacked_size(self.suite.size, own, models[0].name, self.data),
             self.data_key, self.suite.size, own,
         )  # fmt: skip
-        return Reader(size and tuple(size), self.suite.fit, models[0].shape[0])
+        return Reader(size and tuple(size), self.suite.fit, self.channels or models[0].shape[0])
 
     def _check_labels(self, model: Facts, first: Facts, read: Reader) -> None:
         if self.data.is_labelled:

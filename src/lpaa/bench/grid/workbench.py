@@ -52,6 +52,9 @@ class Workbench:
             self._kept[key] = make()
         return self._kept[key]
 
+    def holds(self, spec: Spec) -> bool:
+        return spec in self._kept
+
     def defense(self, text: str) -> Defense:
         return self.kept(("defense", text), lambda: get_defense(text))
 

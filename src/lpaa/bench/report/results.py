@@ -185,7 +185,7 @@ class Results:
     def differences(self, block: Block, judges: Sequence[int]) -> list[Difference | None]:
         """Each row less the reference, on the images that both have. p is Holm-adjusted."""
         found = [
-            None if row is block.reference else difference(row, block.reference, judges)
+            None if row is block.reference else difference(_pairs(row, block.reference, judges))
             for row in block.rows
         ]
         adjusted = iter(holm([each.p for each in found if each]))
@@ -256,12 +256,13 @@ class Results:
         }
 
 
-def difference(row: Row, other: Row, judges: Sequence[int]) -> Difference | None:
-    """Each seed of one against each of the other, since another tool's folder has only one."""
+def _pairs(row: Row, other: Row, judges: Sequence[int]) -> list[tuple[Outcome, Outcome]]:
+    """Each seed of one with each of the other, since another tool's folder has only one."""
     kept = [at for at in judges if not (row.about["white_box"][at] or other.about["white_box"][at])]
-    pairs = [
-        (a.outcomes[at], b.outcomes[at]) for at in kept for a in row.seeds for b in other.seeds
-    ]
+    return [(a.outcomes[at], b.outcomes[at]) for at in kept for a in row.seeds for b in other.seeds]
+
+
+def difference(pairs: Sequence[tuple[Outcome, Outcome]]) -> Difference | None:
     counted = [first.correct & second.correct for first, second in pairs]
     if not pairs or not all(each.any() for each in counted):
         return None

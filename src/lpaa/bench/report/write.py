@@ -46,8 +46,13 @@ def write_results(store: Store, *, always: bool = False) -> None:
 
 
 def _texts(results: "Results") -> dict[str, str]:
-    from lpaa.bench.report import formats, page, tables
+    from lpaa.bench.report import audit, formats, page, tables
 
+    if "audit" in results.grid:
+        return audit.audit_texts(results) | {
+            "results.csv": formats.csv(results.tidy()),
+            "outcomes.csv": formats.csv(results.outcomes()),
+        }
     shown = [*tables.target_tables(results), tables.comparison_table(results)]
     title, notes = results.grid["title"] or "Transfer results", tables.notes(results)
     notice = [*filter(None, [tables.partial_notice(results)])]

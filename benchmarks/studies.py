@@ -1,0 +1,52 @@
+"""Success rates from suites. A finished study's small tables are kept in `results/studies`."""
+
+import shutil
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import lpaa
+from benchmarks.results import FOLDER
+from lpaa.bench.grid.suite import load_suite
+from lpaa.data.dataset import Dataset
+
+SUITES, KEPT = Path(__file__).parent / "suites", FOLDER / "studies"
+
+
+class Study(NamedTuple):
+    suite: str
+    first: int
+    """Sprint was tuned on the images before 100."""
+    images: int
+    changes: dict[str, Any] = {}  # noqa: RUF012
+
+
+STUDIES = {
+    "readings": Study("readings", 0, 48),
+    "sprint": Study("sprint", 100, 100),
+    "sprint-parts": Study("sprint-parts", 100, 48),
+    "sprint-defended": Study("sprint-beside", 100, 32, {"defenses": ["jpeg", "bit"], "groups": {}}),
+    "sprint-a1": Study("sprint-beside", 100, 32, {"surrogates": ["resnet50.a1_in1k"]}),
+    "sprint-8": Study("sprint-beside", 100, 32, {"eps": ["8/255"]}),
+    "sprint-targeted": Study("sprint-beside", 100, 32, {"targeted": True}),
+    "sprint-vit": Study(
+        "sprint-beside", 100, 32, {"surrogates": ["vit_base_patch16_224.augreg2_in21k_ft_in1k"]}
+    ),
+    "paper-main": Study("paper-main", 0, 64, {"surrogates": ["resnet50.tv_in1k"]}),
+    "paper-plugins": Study("paper-plugins", 0, 32),
+    "paper-sweep": Study("paper-sweep", 0, 24),
+}
+
+
+def run(name: str, data: Dataset, work: Path, device: str) -> None:
+    """All share one folder, so no set of images is made twice."""
+    study, out = STUDIES[name], work / "studies"
+    if (KEPT / name).exists():
+        return
+    file = SUITES / f"{study.suite}.toml"
+    suite = load_suite(file if file.exists() else study.suite)[0].model_dump(exclude_defaults=True)
+    images = data[study.first :][: study.images]
+    lpaa.benchmark(suite | study.changes, images, out, devices=device, progress=True)
+    (KEPT / name).mkdir(parents=True)
+    for table in ("results.csv", "means.csv"):
+        shutil.copy(out / table, KEPT / name)
+    shutil.copy(out / "report.html", work / f"{name}.html")

@@ -1,0 +1,1 @@
+"""`lpaa audit`: could someone with public models alone fool this classifier?"""
