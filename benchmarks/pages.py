@@ -6,10 +6,13 @@ from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
+import pandas as pd
+
 from benchmarks.attacks import CASES
 from benchmarks.results import FOLDER
 from benchmarks.scaling import COUNTS
 from benchmarks.strength import TARGETS
+from benchmarks.studies import KEPT
 from lpaa.catalogue import CATALOGUES
 
 DOCS = Path(__file__).parents[1] / "docs"
@@ -31,6 +34,8 @@ def _fill(name: str) -> str:
     if name in CATALOGUES:
         headers, rows, _ = CATALOGUES[name]()
         return _table(headers, [(f"`{first}`", *rest) for first, *rest in rows])
+    if name.startswith("study:"):
+        return _study(KEPT / name.removeprefix("study:"))
     machines = (json.loads(file.read_text()) for file in sorted(FOLDER.glob("*.json")))
     return "\n\n".join(
         f"**{each['machine']}**, PyTorch {each['torch']}\n\n{_TABLES[name](each[name])}"
@@ -42,6 +47,29 @@ def _fill(name: str) -> str:
 def _table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
     lines = [headers, ["---"] * len(headers), *rows]
     return "\n".join(f"| {' | '.join(map(str, line))} |" for line in lines)
+
+
+def _study(folder: Path) -> str:
+    """Each attack's means, its paired test against the reference, and how visible it is."""
+    means, sets = pd.read_csv(folder / "means.csv"), pd.read_csv(folder / "results.csv")
+    groups, rows = list(means["group"].unique()), []
+    for attack, own in means.groupby("attack", sort=False):
+        first, seen = own.iloc[0], sets[sets["attack"] == attack].iloc[0]
+        rates = [
+            f"{100 * r.success:.1f} [{100 * r.interval_low:.0f}, {100 * r.interval_high:.0f}]"
+            for r in own.itertuples()
+        ]
+        test = f"{100 * first['difference']:+.1f} ({_p(first['p_holm'])})"
+        test = "reference" if pd.isna(first["difference"]) else test
+        cost, visible = f"{first['gradients_per_image']:.0f}", f"{seen['mean_change']:.1f}"
+        rows.append([attack, cost, rates[0], test, *rates[1:], visible, f"{seen['ssim']:.3f}"])
+    return _table(
+        ["Attack", "Gradients", groups[0], "Difference", *groups[1:], "Mean change", "SSIM"], rows
+    )
+
+
+def _p(value: float) -> str:
+    return "p < 0.001" if value < 0.001 else f"p = {value:.2g}"
 
 
 def _speed(section: Section) -> str:

@@ -4,6 +4,8 @@ import shutil
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import pandas as pd
+
 import lpaa
 from benchmarks.results import FOLDER
 from lpaa.bench.grid.suite import load_suite
@@ -43,10 +45,12 @@ def run(name: str, data: Dataset, work: Path, device: str) -> None:
     if (KEPT / name).exists():
         return
     file = SUITES / f"{study.suite}.toml"
-    suite = load_suite(file if file.exists() else study.suite)[0].model_dump(exclude_defaults=True)
+    suite = load_suite(file if file.exists() else study.suite).model_dump(exclude_defaults=True)
     images = data[study.first :][: study.images]
     lpaa.benchmark(suite | study.changes, images, out, devices=device, progress=True)
     (KEPT / name).mkdir(parents=True)
     for table in ("results.csv", "means.csv"):
-        shutil.copy(out / table, KEPT / name)
+        # Studies run for hours beside other work, so their seconds mean little.
+        kept = pd.read_csv(out / table).drop(columns="seconds_per_image")
+        kept.to_csv(KEPT / name / table, index=False)
     shutil.copy(out / "report.html", work / f"{name}.html")

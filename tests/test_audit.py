@@ -145,3 +145,17 @@ def test_more_minutes_buy_images_and_then_gradients():
     assert (long.images, long.steps) == (2 * short.images + long.images % 2, short.steps)
     assert longer.images == 200
     assert longer.steps > 3 * long.steps
+
+
+def test_one_relative_name_in_two_folders_is_two_models(work, monkeypatch):
+    monkeypatch.setattr("lpaa.bench.grid.store._SETTLED_NANOSECONDS", 0)
+    digests = set()
+    for seed in (0, 2):
+        (work / f"v{seed}").mkdir()
+        monkeypatch.chdir(work / f"v{seed}")
+        program = torch.export.export(colours(seed=seed), (torch.rand(1, 3, 12, 12),))
+        torch.export.save(program, "m.pt2")
+        lpaa.audit("m.pt2", "../data", "../out", surrogates="../nets.py:second", minutes=0)
+        digests.add(json.loads((work / "out/grid.json").read_text())["judges"][0]["key"])
+
+    assert len(digests) == 2

@@ -174,6 +174,8 @@ def test_ensembles_seeds_budgets_sweeps_groups_and_another_tools_folder(work):
         ({"groups": {"CNN": ["resnet"]}}, "not among the targets"),
         ({"reference": "lpaa"}, "reference must be"),
         ({"folders": [{"path": "gone", "surrogate": "nets.py:first"}]}, "no folder"),
+        ({"folders": [{"path": "data", "surrogate": "nets.py:first", "eps": 16}]}, "16/255"),
+        ({"folders": [{"path": "data", "surrogate": []}]}, "surrogate"),
     ],
 )
 def test_mistakes_are_named_before_any_work(work, changes, message):
@@ -203,7 +205,41 @@ def test_a_dry_run_writes_nothing_and_counts_what_is_missing(work, cli, no_pages
 
 
 def test_the_sweep_suite_is_three_by_three_around_the_papers_setting():
-    attacks = [entry.build() for entry in entries_of(*load_suite("paper-sweep"))]
+    attacks = [entry.build() for entry in entries_of(load_suite("paper-sweep"))]
 
     assert len({(each.sampler.p, each.sampler.beta) for each in attacks}) == 9
     assert attacks[4] == lpaa.LPAA()
+
+
+def test_a_change_that_no_hash_sees_is_refused(work, no_pages, monkeypatch):
+    source = (work / "nets.py").read_text()
+    (work / "nets.py").write_text("import os" + source.replace("-300", "-int(os.environ['SCALE'])"))
+    monkeypatch.setenv("SCALE", "300")
+    bench()
+    lpaa.run_attack(lpaa.FGSM(), "nets.py:first", "data", "run")
+    monkeypatch.setenv("SCALE", "200")
+
+    for call in (bench, lambda: lpaa.run_attack(lpaa.FGSM(), "nets.py:first", "data", "run")):
+        with pytest.raises(lpaa.InputError, match="other logits"):
+            call()
+
+
+def test_a_replaced_target_keeps_its_settings_and_its_group(work, no_pages):
+    target = "nets.py:second,size=8"
+
+    table = bench(
+        {"targets": [target, "nets.py:third"], "groups": {"G": [target]}}, targets=[target]
+    )
+
+    assert set(table["target"]) == {target}
+    assert store.Store("out").grid()["groups"] == {"G": [0]}
+
+
+def test_a_report_never_replaces_results_with_blanks(work):
+    bench({"attacks": ["fgsm"]})
+    before = (work / "out/results.csv").read_text()
+    shutil.rmtree("out/runs")
+
+    with pytest.raises(lpaa.InputError, match="have gone"):
+        lpaa.report("out")
+    assert (work / "out/results.csv").read_text() == before

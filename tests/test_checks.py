@@ -312,3 +312,10 @@ def test_how_another_tool_resized_is_found(work, fit):
     found = lpaa.score(run / "images", colours(), clean="wide").attrs
 
     assert (found["fit"], found["max_change"]) == (fit, 16)
+
+
+def test_clean_data_brings_its_own_labels_to_a_run(work):
+    run, labels = attack(colours()), work / "data/labels.csv"
+    labels.write_text(labels.read_text().replace(",7,", ",6,"))
+
+    assert lpaa.score(run, colours(), clean="data")["clean_accuracy"][0] == 21 / 24

@@ -122,6 +122,12 @@ def test_stated_classes(tmp_path, name, text):
     assert read(tmp_path, classes=tmp_path / name) == {"cat/a": 2, "dog/a": 0}
 
 
+def test_a_table_of_class_names_beside_class_folders(tmp_path):
+    tree(tmp_path, "0/a.png", "1/a.png", labels_csv="ClassId,Name\n0,Stop\n1,Yield\n")
+
+    assert read(tmp_path) == {"0/a": 0, "1/a": 1}
+
+
 def test_labels_in_words(tmp_path):
     tree(tmp_path, "a.png", "b.png", labels_csv="image,class\nb.png,dog\na.png,cat\n")
 
@@ -180,6 +186,7 @@ def test_another_encoding_matters_only_in_a_name(tmp_path):
         (["a.png"], {"labels_csv": "file,label\na.png,3,5"}, "more cells"),
         (["a.png"], {"labels_csv": "file,label\nC:\\a.png,3"}, "not the name of a file below"),
         (["a.png"], {"labels_csv": "file,label\nx/../../a.png,3"}, "not the name of a file below"),
+        (["images/a.png"], {"labels_txt": "a.png cat"}, "no header that lpaa knows"),
         ([], {}, "holds no images"),
     ],
 )

@@ -1,5 +1,6 @@
 """Every form of MODEL gives what its own library gives."""
 
+import argparse
 import io
 import json
 import pickle
@@ -358,3 +359,32 @@ def test_an_onnx_export_of_the_surrogate_is_white_box(work, cli):
         session.run(None, {session.get_inputs()[0].name: x[None]})[0].argmax() for x in inputs
     ]
     assert (row["white_box"], row["fooled_all"]) == (True, (saved.labels.numpy() != theirs).sum())
+
+
+def test_each_file_gets_its_own_neighbours_and_their_edits_count(work):
+    for version, factor in (("v1", 1), ("v2", 2)):
+        (work / version).mkdir()
+        (work / version / "factor.py").write_text(f"FACTOR = {factor}")
+        (work / version / "m.py").write_text(
+            f"import factor, torch, {version}.factor\nfrom .factor import FACTOR\n"
+            "def build():\n    return torch.nn.Threshold(9, factor.FACTOR)"
+        )
+    first, second = (lpaa.load_model(f"{version}/m.py:build") for version in ("v1", "v2"))
+
+    assert (first.network.value, second.network.value) == (1, 2)
+    (work / "v2/factor.py").write_text("FACTOR = 2  # edited")
+    assert lpaa.load_model("v2/m.py:build").source_sha256 != second.source_sha256
+
+
+def test_a_wrapped_module_is_still_the_users(work):
+    assert not lpaa.load_model(lpaa.load_model(net(), size=12)).published
+
+
+def test_a_transformer_trained_at_another_size(work):
+    network = timm.create_model("test_vit", img_size=32).eval()
+    torch.save({"model": network.state_dict(), "args": argparse.Namespace(out=work)}, "w.pt")
+    images = torch.rand(2, 3, 32, 32)
+
+    assert_close(
+        lpaa.load_model("test_vit,checkpoint=w.pt,size=32,mean=0,std=1")(images), network(images)
+    )

@@ -97,7 +97,7 @@ def viewed(view, images):
 
 
 def test_a_turn_keeps_a_circle_round_in_an_oblong_image():
-    y, x = torch.meshgrid(torch.arange(61.0) - 30, torch.arange(81.0) - 40, indexing="ij")
+    y, x = torch.meshgrid(torch.arange(81.0) - 40, torch.arange(101.0) - 50, indexing="ij")
     disc = F.relu(1 - (x * x + y * y) / 225).double().expand(6, 1, -1, -1)
 
     assert_close(viewed(Affine(degrees=180, zoom=1, shift=0), disc), disc, atol=0.04, rtol=0)

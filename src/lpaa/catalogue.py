@@ -50,8 +50,8 @@ def suites() -> Catalogue:
 
     rows = []
     for name in built_in_names():
-        suite, folder = load_suite(name)
-        gradients = sum(entry.build().cost for entry in entries_of(suite, folder))
+        suite = load_suite(name)
+        gradients = sum(entry.build().cost for entry in entries_of(suite))
         rows.append((name, suite.description, f"{gradients:,}"))
     note = "Gradients are per image, over all attacks. `lpaa bench NAME --dry-run` gives the time."
     return Catalogue(("Name", "What it measures", "Gradients"), rows, note)

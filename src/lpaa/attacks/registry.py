@@ -25,7 +25,7 @@ def _instance(found: object) -> object:
 
 def _recipe(piece: object) -> Recipe:
     if isinstance(piece, str) and ".py:" in piece:
-        piece = run_file(piece.strip(), _instance)
+        piece = run_file(piece.strip(), _instance).value
     if isinstance(piece, Recipe):
         return piece
     if isinstance(piece, Part):

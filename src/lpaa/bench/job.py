@@ -23,6 +23,7 @@ from lpaa.data.images import Reader, encode_png, image_size, to_levels
 from lpaa.data.run_folder import RunFolder, SavedChunk, SavedImage
 from lpaa.engine.engine import Engine
 from lpaa.errors import InputError
+from lpaa.models.identity import require_same_answers
 from lpaa.models.inspected import Inspected
 
 _POOL_SIZE = 100
@@ -69,6 +70,10 @@ class Job:
                 manifest["settings"] | {"precision": pinned["precision"]},
                 settings | {"precision": (pinned if asked_for == "auto" else pins)["precision"]},
             )
+            for surrogate, earlier in zip(
+                self.surrogates, manifest.get("fingerprints", ()), strict=False
+            ):
+                require_same_answers(surrogate.name, earlier, surrogate.fingerprint)
             # What suited a trial of a few images, or another machine, would be slow from here on.
             outdated = any(pinned[key] != pins[key] for key in ("precision", "device"))
             kept = pinned["precision"], self._batch_size or pinned["batch_size"]

@@ -62,13 +62,22 @@ def from_run(run: RunFolder, manifest: dict[str, Any], clean: Dataset | None = N
         file = originals.get(image.id) or run.clean_file(image.id)
         target = None if image.target is None else str(image.target)
         items.append(Item(image.id, str(file), str(image.label), target))
+    source = manifest["data"]
+    numbering = {
+        "labels": source.get("summary", f"Classes are counted from {source['base']}"),
+        "label_base": source["base"],
+    }
     names = {name for item in items for name in (item.label, item.target) if name}
     labelled = not settings.get("unlabelled")
     ways = (from_base(0, names),) if labelled else ()
-    fingerprints, source = manifest.get("fingerprints", []), manifest["data"]
+    data = Dataset(tuple(items), tuple(items), run.path / "labels.csv", "Run", ways)
+    if clean is not None and clean.is_labelled:
+        data, labelled, numbering = clean.only(set(data.ids)), True, {}
+        data = replace(data, all_items=data.items)
+    fingerprints = manifest.get("fingerprints", [])
     return SavedSet(
-        Dataset(tuple(items), tuple(items), run.path / "labels.csv", "Run", ways),
-        {item.path: run.adversarial_file(item.id) for item in items},
+        data,
+        {item.path: run.adversarial_file(item.id) for item in data},
         {
             "attack": attack["name"],
             "eps": attack["eps"],
@@ -76,8 +85,7 @@ def from_run(run: RunFolder, manifest: dict[str, Any], clean: Dataset | None = N
             "targeted": attack["objective"]["targeted"],
             "images_planned": manifest["images_planned"],
             "gradients_per_image": gradients_per_image(chunks),
-            "labels": source.get("summary", f"Classes are counted from {source['base']}"),
-            "label_base": source["base"],
+            **numbering,
         },
         settings["fit"],
         settings.get("channels", 3),

@@ -31,7 +31,8 @@ def load_data(
 
     Args:
         folder: Holds the images, and their label file if they have one.
-        labels: The label file, if it has another name or place. `"none"` ignores all labels.
+        labels: The label file, if it has another name or place. `"folders"` takes them from
+            the folders' names, and `"none"` ignores all labels.
         label_base: The number that the labels give to the first class.
         classes: For class folders or labels in words: the names in the model's order, as a list
             or a file; a mapping to numbers; or `"sorted"`.
@@ -46,6 +47,8 @@ def load_data(
         raise InputError("--label-base and --classes both number the labels. Give one of them.")
     if labels == "none":
         data = _unlabelled(folder / "images" if (folder / "images").is_dir() else folder)
+    elif labels == "folders":
+        data = _from_folders(folder)
     elif labels is not None:
         data = _from_file(folder, Path(labels), _required(Path(labels)))
     else:
@@ -63,7 +66,7 @@ def _found_in(folder: Path) -> Dataset:
         try:
             if labels := read_label_file(path):
                 found[path] = labels
-            elif _is_csv(path):
+            elif _is_csv(path) or path.stem.lower() in {*_USUAL_NAMES, *_SPLITS}:
                 unknown.append(_unknown_layout(path))
         except InputError as error:
             unknown.append(error)
@@ -71,7 +74,12 @@ def _found_in(folder: Path) -> Dataset:
         names = " and ".join(path.name for path in found)
         raise InputError(f"{folder} has {names}. Choose one with --labels.")
     if found:
-        return _from_file(folder, *found.popitem())
+        data = _from_file(folder, *found.popitem())
+        # A table beside class folders may only name the classes.
+        names_no_image = len(subfolders(folder)) > 1 and not any(i.path.is_file() for i in data)
+        return (
+            _from_folders(folder) if names_no_image and "images" not in subfolders(folder) else data
+        )
     data = _from_folders(folder)
     # Passing over a label file would quietly give another measure.
     if unknown and not data.is_labelled:
@@ -115,7 +123,8 @@ def _required(path: Path) -> LabelFile:
 def _unknown_layout(path: Path) -> InputError:
     return InputError(
         f"{path} has no header that lpaa knows. "
-        "It needs the columns filename and label, or ImageId and TrueLabel."
+        "It needs the columns filename and label, or ImageId and TrueLabel. For class folders, "
+        "pass --labels folders."
     )
 
 
@@ -174,7 +183,10 @@ def _from_folders(folder: Path) -> Dataset:
             return _found_in(folder / filled[0])
     prefix = os.path.join(folder, "")  # noqa: PTH118
     items = tuple(Item(id_of(file), prefix + file, file.partition("/")[0]) for file in files)
-    return Dataset(items, items, folder, "Class folders", tuple(numbering.of_names(names)))
+    ways = numbering.of_names(names)
+    if filled != names:  # an empty folder may be a class, or not
+        ways += numbering.of_names(filled)
+    return Dataset(items, items, folder, "Class folders", tuple(ways))
 
 
 def _unlabelled(folder: Path) -> Dataset:

@@ -13,6 +13,7 @@ from lpaa.errors import InputError
 SUFFIXES = frozenset(
     "png jpg jpeg jpe jfif bmp gif tif tiff webp avif ppm pgm pbm heic heif".split()  # noqa: SIM905
 )
+_OUR_MARKS = (".lock", ".locks")
 
 
 def is_image(name: str) -> bool:
@@ -38,7 +39,7 @@ def _is_users_folder(entry: os.DirEntry[str]) -> bool:
     if entry.name.startswith(".") or entry.name in ("__MACOSX", "__pycache__", "@eaDir"):
         return False
     # Our own results may lie among a user's images, and must not become inputs.
-    return entry.is_dir() and not Path(entry.path, ".lock").exists()
+    return entry.is_dir() and not any(Path(entry.path, mark).exists() for mark in _OUR_MARKS)
 
 
 def image_files(folder: Path) -> list[str]:

@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
-from lpaa.attacks.recipes import LPAA, MIFGSM
+from lpaa.attacks.recipes import LPAA, MIFGSM, Sprint
 from lpaa.bench.predict import logits_for
 from lpaa.bench.runner import run_attack
 from lpaa.data.images import read_image
@@ -35,7 +35,7 @@ class Demo:
 
 def run_demo(out: Path) -> Demo:
     data = load_data(PHOTOS)
-    attacks = {"MI-FGSM": MIFGSM(), "LPAA": LPAA()}
+    attacks = {"MI-FGSM": MIFGSM(), "LPAA": LPAA(), "Sprint": Sprint()}
     runs = {name: RunFolder(out / attack.name) for name, attack in attacks.items()}
     for run in runs.values():
         run.check_usable()

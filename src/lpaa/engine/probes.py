@@ -49,7 +49,8 @@ def probe(model: nn.Module, shape: tuple[int, ...], name: str = "The surrogate")
                 raise
             raise WrongShape(f"{refusal}: {first_line(error)}.") from error
         if len(scores) != 1:
-            raise WrongShape(f"{refusal}: it gives {len(scores)} rows for one image.")
+            rows = f"it gives {len(scores)} rows for one image, as a squeeze() at its end would"
+            raise WrongShape(f"{refusal}: {rows}.")
         if not gives_probabilities(model, image, scores):
             return Probed(model, logits_of(scores))
         unsquashed = Unsquashed(model)

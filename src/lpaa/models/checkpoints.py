@@ -19,6 +19,7 @@ _USUAL_KEYS = ("state_dict", "model_state_dict", "model")
 # Training scripts save their options and scores beside the weights.
 _HARMLESS: list[Any] = [
     argparse.Namespace,
+    type(Path()),
     np.dtype,
     np.float64(0).__reduce__()[0],
     *(type(np.dtype(kind)) for kind in ("f4", "f8", "i4", "i8")),

@@ -1,13 +1,14 @@
 """What tells one model from another: for reusing results, and for the white-box cell."""
 
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from lpaa.errors import InputError
 from lpaa.models.classifier import Classifier, name_of
 from lpaa.models.exported import Exported
 from lpaa.user_code import source_hash
@@ -35,8 +36,11 @@ def describe(model: nn.Module) -> dict[str, Any]:
 def _tensors_hash(*tensors: object) -> str:
     digest = hashlib.sha256()
     for tensor in tensors:
-        if isinstance(tensor, Tensor) and not tensor.is_quantized:
-            flat = tensor.detach().cpu().contiguous().reshape(-1)
+        if isinstance(tensor, tuple):  # a quantised layer's weight and bias
+            digest.update(_tensors_hash(*tensor).encode() * any(map(torch.is_tensor, tensor)))
+        elif isinstance(tensor, Tensor):
+            plain = tensor.dequantize() if tensor.is_quantized else tensor.to_dense()
+            flat = plain.detach().cpu().contiguous().reshape(-1)
             digest.update(flat.view(torch.uint8).numpy().data)
     return digest.hexdigest()
 
@@ -70,9 +74,21 @@ def is_same_network(first: Mapping[str, Any], second: Mapping[str, Any]) -> bool
     """Of two descriptions, each with its `fingerprint` if that is known."""
     if first["weights_sha256"] == second["weights_sha256"] != _NO_WEIGHTS:
         return True
-    one, other = (np.array(each.get("fingerprint", [])) for each in (first, second))
-    if not one.size or one.shape != other.shape:
-        return False
+    one, other = (each.get("fingerprint", []) for each in (first, second))
     # Two classes give one number, which other models would come near by chance.
-    tolerance = 1e-2 if one.size >= 8 else 1e-4
-    return bool(np.abs(one - other).max() < tolerance * np.abs(one).max())
+    return any(one) and _are_near(one, other, 1e-2 if len(one) >= 8 else 1e-4)
+
+
+def require_same_answers(name: str, earlier: Sequence[float], now: Sequence[float]) -> None:
+    """The last guard against a stale result: a model can depend on what no hash sees."""
+    if earlier and now and not _are_near(earlier, now, 1e-2):
+        raise InputError(
+            f"{name} now gives other logits than it did for the results in this folder, though "
+            "its weights and code look the same. Give --out a new folder."
+        )
+
+
+def _are_near(one: Sequence[float], other: Sequence[float], tolerance: float) -> bool:
+    if len(one) != len(other):
+        return False
+    return bool(np.abs(np.subtract(one, other)).max() <= tolerance * np.abs(one).max() + 1e-6)

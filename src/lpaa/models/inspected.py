@@ -33,6 +33,10 @@ class Inspected(Sized):
         self.model, self.name, self.size = model, name_of(model), size_of(model)
         self.shape, probed = self._first_shape_taken(self.size or size)
         self.classes, self.fingerprint = probed.logits.shape[1], fingerprint(probed.logits)
+        if not (
+            self.is_published or probe(model, self.shape).logits.allclose(probed.logits, atol=1e-5)
+        ):
+            self.fingerprint = []  # it draws random numbers
         if probed.model is not model and not quiet:
             log.info("%s returns probabilities. Using the logits behind them.", self.name)
         self._logits = probed.model

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from difflib import get_close_matches
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -41,10 +42,14 @@ def timm_name(spec: Spec) -> str:
 def from_timm(spec: Spec) -> Loaded:
     import timm
 
+    build = partial(timm.create_model, spec.reference)
+    usual = timm.get_pretrained_cfg(spec.reference)
+    if spec.size and usual and usual.fixed_input_size:
+        build = partial(build, img_size=spec.size)
     if spec.checkpoint:
-        network = _fine_tuned(lambda **sizes: timm.create_model(spec.reference, **sizes), spec)
+        network = _fine_tuned(build, spec)
     else:
-        network = _downloaded(spec, lambda: timm.create_model(spec.reference, pretrained=True))
+        network = _downloaded(spec, partial(build, pretrained=True))
     if not network.num_classes:
         raise InputError(
             f"{spec.source} has no classifier head. Choose weights that end in 'in1k'."
@@ -52,7 +57,14 @@ def from_timm(spec: Spec) -> Loaded:
     config = timm.data.resolve_model_data_config(network)
     repository: Any = getattr(network, "pretrained_cfg", {}).get("hf_hub_id")
     files = _hub_files(repository) if repository and not spec.checkpoint else ()
-    return Loaded(network, tuple(config["input_size"][1:]), config["mean"], config["std"], files)
+    return Loaded(
+        network,
+        tuple(config["input_size"][1:]),
+        config["mean"],
+        config["std"],
+        files,
+        published=True,
+    )
 
 
 def torchvision_name(spec: Spec) -> str:
@@ -89,7 +101,7 @@ def from_torchvision(spec: Spec) -> Loaded:
         network = _downloaded(spec, lambda: get_model(name, weights=weights))
         files = [Path(get_dir(), "checkpoints", weights.url.rpartition("/")[2])]
     steps = weights.transforms()
-    return Loaded(network, (steps.crop_size[0],) * 2, steps.mean, steps.std, files)
+    return Loaded(network, (steps.crop_size[0],) * 2, steps.mean, steps.std, files, published=True)
 
 
 def from_hugging_face(spec: Spec) -> Loaded:
@@ -123,7 +135,13 @@ def from_hugging_face(spec: Spec) -> Loaded:
     }
     if spec.size and spec.mean and spec.std:
         return Loaded(network, files=files, **known)
-    return Loaded(network, files=files, **known, **_measured(load(transformers.AutoImageProcessor)))
+    return Loaded(
+        network,
+        files=files,
+        published=True,
+        **known,
+        **_measured(load(transformers.AutoImageProcessor)),
+    )
 
 
 def _measured(processor: Any) -> dict[str, Any]:

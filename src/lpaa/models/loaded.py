@@ -19,3 +19,5 @@ class Loaded:
     background: bool = False
     class_names: Sequence[str] | None = None
     source_sha256: str | None = None
+    published: bool = False
+    """Whether its preprocessing came with its weights."""

@@ -1,6 +1,5 @@
 """Every form of MODEL, as a classifier of [0, 1] images."""
 
-import hashlib
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -102,7 +101,8 @@ def _classifier(loaded: Loaded, spec: Spec) -> Classifier:
     )
     if loaded.class_names:
         classifier.class_names = loaded.class_names[classifier.background :]
-    classifier.published = bool(loaded.mean) and not (spec.mean or spec.std or spec.checkpoint)
+    is_changed = spec.mean or spec.std or spec.checkpoint or spec.bgr
+    classifier.published = loaded.published and not is_changed
     classifier.source_sha256 = loaded.source_sha256
     checkpoint = [Path(spec.checkpoint).expanduser()] if spec.checkpoint else []
     # A function may read any file.
@@ -115,21 +115,24 @@ def _own(model: nn.Module) -> Loaded:
     if not isinstance(model, Classifier):
         return Loaded(model)
     mean, std = (values.flatten().tolist() for values in (model.mean, model.std))
-    return Loaded(model.network, model.size, mean, std, (), model.bgr, model.background)
+    names = model.class_names and [*["background"] * model.background, *model.class_names]
+    return Loaded(
+        model.network, model.size, mean, std, bgr=model.bgr, background=model.background,
+        class_names=names, source_sha256=model.source_sha256,
+    )  # fmt: skip
 
 
 def _from_function(spec: Spec) -> Loaded:
     def built(found: Any) -> Any:
         return found if isinstance(found, nn.Module) else found()
 
-    model = run_file(spec.source, built)
+    model, sha256 = run_file(spec.source, built)
     if not isinstance(model, nn.Module):
         raise InputError(f"{spec.source} must return a torch.nn.Module; got {model!r:.60}.")
     loaded = _own(model)
     if spec.checkpoint:
         libraries.with_checkpoint(loaded.network, spec)
-    source = Path(spec.source.rpartition(":")[0]).expanduser().read_bytes()
-    return replace(loaded, source_sha256=hashlib.sha256(source).hexdigest())
+    return replace(loaded, source_sha256=sha256)
 
 
 _SOURCES: dict[str, Callable[[Spec], Loaded]] = {

@@ -14,7 +14,8 @@ from lpaa.bench.audit import heads
 from lpaa.bench.audit.effort import WHITE_BOX_STEPS, effort_for, operations
 from lpaa.bench.audit.split import in_turns, split
 from lpaa.bench.grid.entries import Entry
-from lpaa.bench.grid.plan import Planning
+from lpaa.bench.grid.inputs import Inputs
+from lpaa.bench.grid.plan import plan_for
 from lpaa.bench.grid.run import carry_out
 from lpaa.bench.grid.store import Store
 from lpaa.bench.grid.suite import Suite
@@ -71,7 +72,7 @@ def audit(
             f"{data.source} has {len(data)} images, too few for an answer. An audit needs "
             f"{accuracy.FEWEST_TO_REFUSE} in all, and 20 per class always do."
         )
-    store.check_usable()
+    store.check_usable(for_audit=True)
     preflight.check_present(data)
     bench = Workbench(resolve_device(device))
     try:
@@ -88,6 +89,8 @@ class _Audit:
         fit: str, force: bool,
     ) -> None:  # fmt: skip
         self.store, self.bench, self.force = store, bench, force
+        if size == "native":
+            raise InputError("An audit attacks all images at one size. Pass --size N.")
         self.probe_size = (
             image_size(data.items[0].path) if size is None else parse_size("size", size)
         )
@@ -131,13 +134,11 @@ class _Audit:
         for spec, share in accuracies.items():
             log.info("%s gets %.0f%% of the images right.", self._inspected(spec).name, 100 * share)
         suite = Suite(
-            title=f"Audit of {self.model.name}", targets=[str(self.spec)], defenses=[*DEFENSES],
-            size="{}x{}".format(*self.read.size or ()), fit=self.read.fit,  # type: ignore[arg-type]
-        )  # fmt: skip
-        planning = Planning(
-            suite, Path(), rest, self.store, self.bench, self.force, self.read.channels
+            title=f"Audit of {self.model.name}", targets=[str(self.spec)], defenses=[*DEFENSES]
         )
-        plan = planning.plan([*self._entries(tuple(specs), effort.steps, has_gradients)])
+        entries = [*self._entries(tuple(specs), effort.steps, has_gradients)]
+        inputs = Inputs(rest, self.store, self.bench, force=self.force, **vars(self.read))
+        plan = plan_for(suite, entries, inputs)
         plan.grid["class_names"] = accuracy.class_names(self.model) or plan.grid["class_names"]
         plan.grid["audit"] = {
             "model": self.model.name,

@@ -4,7 +4,6 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from itertools import product
-from pathlib import Path
 from typing import Any
 
 from lpaa.attacks.attack import Attack
@@ -35,7 +34,7 @@ class Entry:
             raise InputError(f"In the attack {self.label}: {error}") from None
 
 
-def entries_of(suite: Suite, folder: Path) -> list[Entry]:
+def entries_of(suite: Suite) -> list[Entry]:
     for kind in ("attacks", "targets", "defenses", "seeds", "eps", "surrogates"):
         require_distinct(kind, map(str, getattr(suite, kind)))
     for kind in ("settings", "sweeps"):
@@ -45,21 +44,20 @@ def entries_of(suite: Suite, folder: Path) -> list[Entry]:
         raise InputError("A suite needs the lists attacks, surrogates and targets.")
     entries: list[Entry] = []
     for members, label in product(suite.surrogates, suite.attacks):
-        surrogates = tuple(Spec.parse(member).below(folder) for member in members)
+        surrogates = tuple(map(suite.spec, members))
         if not surrogates:
             raise InputError("One of the suite's surrogates is an empty list. Leave it out.")
-        for entry in _variants(suite, label, surrogates, folder):
+        for entry in _variants(suite, label, surrogates):
             entries.append(entry)
             if len(entries) > MOST_ENTRIES:
                 raise InputError(f"The suite makes over {MOST_ENTRIES:,} sets of images. Split it.")
     return entries
 
 
-def _variants(
-    suite: Suite, label: str, surrogates: tuple[Spec, ...], folder: Path
-) -> Iterator[Entry]:
+def _variants(suite: Suite, label: str, surrogates: tuple[Spec, ...]) -> Iterator[Entry]:
     own, sweep = (_flat(each.get(label, {})) for each in (suite.settings, suite.sweeps))
     pieces = str(own.pop("attack", label)).split("+")
+    folder = suite.start_of(label)
     name = "+".join(str(folder / piece.strip()) if ".py:" in piece else piece for piece in pieces)
     for setting, values in sweep.items():
         if not isinstance(values, list) or not values or setting in own:

@@ -41,13 +41,13 @@ def estimate(plan: Plan, stages: Sequence[Stage], bench: Workbench) -> list[Cost
             made += costs[-1].images
     pixels = reader_of(plan.grid["sets"][0])(Path(plan.grid["images"][0]["file"]))
     seconds = 0.0
-    for judge in plan.judges:
-        if count := made + passes[judge.key]:
+    for ledger, judge in plan.judges:
+        if count := made + passes[ledger]:
             (model,) = bench.use((judge.model.ref,), images=len(plan.grid["images"]))
             rows = 4 if bench.device.type == "cpu" else 64
             forward = partial(logits_for, model, pixels.expand(rows, -1, -1, -1))
             each = bench.kept(("seconds", judge.model.ref), partial(_seconds, forward)) / rows
-            seconds += count * each * (judge.defense.passes if judge.defense else 1)
+            seconds += count * each * judge.passes
     scored = made * len(plan.judges) + passes.total()
     return [*costs, Cost("Scoring", scored, 0, seconds, 150 * scored)]
 

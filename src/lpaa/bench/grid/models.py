@@ -1,17 +1,15 @@
 """What planning needs of each model. It is remembered, so that a finished grid loads none."""
 
-from collections.abc import Callable
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import lpaa
 from lpaa.bench import accuracy
 from lpaa.bench.grid.store import Memo
 from lpaa.bench.grid.workbench import ModelRef, Workbench, model_key
-from lpaa.data.dataset import Dataset
 from lpaa.data.files import key_of
-from lpaa.data.images import Reader
-from lpaa.data.numbering import Numbering
 from lpaa.models.specs import Spec
 
 
@@ -37,44 +35,34 @@ class Facts:
         return self.description | {"fingerprint": self.fingerprint}
 
 
-class Planner:
-    """Looks at models and checks them, once for each state of their files."""
+class KnownModels:
+    """`size` is that at which to look at a model that has none."""
 
-    def __init__(self, bench: Workbench, memo: Memo) -> None:
-        self.bench, self._memo = bench, memo
+    def __init__(self, bench: Workbench, memo: Memo, size: tuple[int, int]) -> None:
+        self._bench, self._memo, self._size = bench, memo, size
+        self._facts: dict[Spec | str, Facts] = {}
 
-    def is_known(self, spec: Spec, size: tuple[int, int]) -> bool:
-        return self.bench.holds(spec) or self._memo.recall(_memo_key(spec, size)) is not None
+    def __iter__(self) -> Iterator[Facts]:
+        return iter(self._facts.values())
 
-    def facts(self, source: Spec | str, size: tuple[int, int]) -> Facts:
-        ref, key = ModelRef(source, size), _memo_key(source, size)
-        if (known := self._memo.recall(key)) is None:
-            model = self.bench.model(ref)
-            names = accuracy.class_names(model)
-            known = [model.description, model.fingerprint, list(model.shape), model.classes, names]
-            if files := getattr(model.model, "files", ()):
-                self._memo.note(key, known, files)
-        return Facts(replace(ref, key=model_key(known[0])), *known)
+    def has(self, spec: Spec) -> bool:
+        return self._bench.holds(spec) or self._memo.recall(self._key(spec)) is not None
 
-    def once(self, check: Callable[[], Any], *facts: Any) -> Any:
-        """The result of a check that has passed on the same facts, or else of running it."""
-        if (found := self._memo.recall(key := key_of(lpaa.__version__, *facts))) is None:
-            self._memo.note(key, found := [check()])
-        return found[0]
+    def facts(self, source: Spec | str) -> Facts:
+        if source not in self._facts:
+            ref = ModelRef(source, self._size)
+            known = self._memo.recall(self._key(source)) or self._looked_at(ref)
+            self._facts[source] = Facts(replace(ref, key=model_key(known[0])), *known)
+        return self._facts[source]
 
-    def settled(
-        self, data: Dataset, data_key: str, model: Facts, read: Reader, force: bool
-    ) -> Dataset:
-        def check() -> dict[str, Any]:
-            (inspected,) = self.bench.use((model.ref,))
-            return vars(accuracy.settled(data, inspected, read, force=force).numbering)
+    def _looked_at(self, ref: ModelRef) -> list[Any]:
+        model = self._bench.model(ref)
+        names = accuracy.class_names(model)
+        known = [model.description, model.fingerprint, list(model.shape), model.classes, names]
+        if files := getattr(model.model, "files", ()):
+            self._memo.note(self._key(ref.source), known, files)
+        return known
 
-        if not data.is_labelled:
-            return data
-        ways = [vars(way) for way in data.numberings]
-        found = self.once(check, data_key, ways, data.stated, model.ref.key, vars(read), force)
-        return data.numbered(Numbering(**found))
-
-
-def _memo_key(source: Spec | str, size: tuple[int, int]) -> str:
-    return key_of(lpaa.__version__, str(source), size)
+    def _key(self, source: Spec | str) -> str:
+        whole = source.below(Path.cwd()) if isinstance(source, Spec) else source
+        return key_of(lpaa.__version__, str(whole), self._size)

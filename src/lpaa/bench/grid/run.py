@@ -8,10 +8,11 @@ from typing import TYPE_CHECKING, Any
 
 from lpaa.bench.grid.entries import entries_of
 from lpaa.bench.grid.estimate import Cost, estimate
-from lpaa.bench.grid.plan import Plan, Planning
+from lpaa.bench.grid.inputs import Inputs
+from lpaa.bench.grid.plan import Plan, plan_for
 from lpaa.bench.grid.stages import Shard, Stages
 from lpaa.bench.grid.store import Store
-from lpaa.bench.grid.suite import Suite, load_suite
+from lpaa.bench.grid.suite import load_suite
 from lpaa.bench.grid.workbench import Workbench
 from lpaa.bench.progress import progress_bar
 from lpaa.bench.report.write import write_results
@@ -19,7 +20,6 @@ from lpaa.data.dataset import Dataset
 from lpaa.data.layouts import load_data
 from lpaa.errors import InputError, require_count
 from lpaa.models.devices import resolve_device
-from lpaa.models.specs import Spec
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -73,9 +73,10 @@ def run_suite(
     force: bool = False,
     progress: bool = False,
 ) -> list[Cost] | None:
-    suite, folder = load_suite(source)
-    suite = _replaced(suite, attacks, surrogates, targets, defenses)
-    share, entries = _parse_shard(shard), entries_of(suite, folder)
+    suite = load_suite(source).replaced(
+        attacks=attacks, surrogates=surrogates, targets=targets, defenses=defenses
+    )
+    share, entries = _parse_shard(shard), entries_of(suite)
     devices = [each.strip() for each in devices.split(",")] if isinstance(devices, str) else devices
     if scheduler and list(devices) != ["auto"]:
         raise InputError("--devices starts a cluster and --scheduler joins one. Give one of them.")
@@ -87,7 +88,8 @@ def run_suite(
     store = Store(out)
     store.check_usable()
     try:
-        plan = Planning(suite, folder, data, store, bench, force).plan(entries)
+        inputs = Inputs(data, store, bench, size=suite.size, fit=suite.fit, force=force)
+        plan = plan_for(suite, entries, inputs)
         if dry_run:
             return estimate(plan, list(Stages(plan, store, share, tidy=False)), bench)
         carry_out(plan, store, bench, share, devices, scheduler, progress)
@@ -109,6 +111,7 @@ def carry_out(
     refusal = f"Another process is doing this work in {store.path}. Wait, or choose another --out."
     with store.locked("{}-of-{}".format(*shard), refusal):
         store.save_grid(plan.grid)
+        store.save_fingerprints(plan.fingerprints)
         store.memo.save()
         stages = list(Stages(plan, store, shard))
         ready = [stage.scores() for stage in stages]
@@ -140,40 +143,6 @@ def carry_out(
                     attack(bench)
                 for unit in stage.scores():
                     unit(bench)
-
-
-def _replaced(
-    suite: Suite,
-    attacks: Sequence[str] | None,
-    surrogates: Sequence[str] | None,
-    targets: Sequence[str] | None,
-    defenses: Sequence[str] | None,
-) -> Suite:
-    """What was said of a name that is now gone goes with it."""
-
-    def here(names: Sequence[str]) -> list[str]:
-        names = [names] if isinstance(names, str) else names
-        return [str(Spec.parse(name).below(Path.cwd())) for name in names]
-
-    changes: dict[str, Any] = {}
-    if attacks:
-        changes["attacks"] = attacks = [attacks] if isinstance(attacks, str) else list(attacks)
-        for kind in ("settings", "sweeps"):
-            changes[kind] = {k: v for k, v in getattr(suite, kind).items() if k in attacks}
-        if suite.reference in set(suite.attacks) - set(attacks):
-            changes["reference"] = None
-    if surrogates:
-        changes["surrogates"] = [[name] for name in here(surrogates)]
-    if targets:
-        changes["targets"] = here(targets)
-    if defenses:
-        changes["defenses"] = [defenses] if isinstance(defenses, str) else list(defenses)
-    changed = suite.model_copy(update=changes)
-    gone = {*suite.targets, *suite.defenses} - {*changed.targets, *changed.defenses}
-    changed.groups = {
-        g: [m for m in members if m not in gone] for g, members in suite.groups.items()
-    }
-    return changed
 
 
 def _parse_shard(text: str) -> Shard:

@@ -45,9 +45,7 @@ class Stages:
         for image_set in {each.get("run", at): each for at, each in enumerate(sets)}.values():
             blocks = self._mine(image_set)
             attacks = self._attacks(image_set, blocks) if "run" in image_set else []
-            passes = sum(
-                judge.defense.passes if judge.defense else 1 for judge in self._plan.judges
-            )
+            passes = sum(judge.passes for _, judge in self._plan.judges)
             later = passes * sum(len(unit.data) for unit in attacks)
             yield Stage(attacks, partial(self._scores, image_set, blocks), later)
 
@@ -105,20 +103,20 @@ class Stages:
 
     def _score_units(self, files: dict[int, tuple[str, str]], read: Reader) -> Iterator[ScoreUnit]:
         # One target after another, so that each is set up once.
-        for judge in sorted(self._plan.judges, key=lambda each: each.model.name):
-            known = self._store.ledger(judge.key).rows()
-            passes = judge.defense.passes if judge.defense else 1
+        for ledger, judge in sorted(self._plan.judges, key=lambda each: each[1].model.name):
+            known = self._store.ledger(ledger).rows()
+            passes = judge.passes
             missing = [at for at, (_, key) in files.items() if key not in known]
             for some in _pieces(missing, max(32, _PASSES_PER_UNIT // passes)):
                 yield ScoreUnit(
-                    self._store.path, judge.key, judge.model.ref, judge.defense_text, read,
+                    self._store.path, ledger, judge.model.ref, judge.text, read,
                     [self._images[at]["id"] for at in some], [files[at][0] for at in some],
                     [files[at][1] for at in some], self._forward_passes(judge.model.name), passes,
                 )  # fmt: skip
 
     def _forward_passes(self, model: str) -> int:
-        guards = [judge.defense for judge in self._plan.judges if judge.model.name == model]
-        return len(self._images) * sum(guard.passes if guard else 1 for guard in guards)
+        passes = sum(judge.passes for _, judge in self._plan.judges if judge.model.name == model)
+        return len(self._images) * passes
 
 
 def _images_per_unit(image_set: contents.ImageSet) -> int:

@@ -2,12 +2,13 @@
 
 import os
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import lpaa
 from lpaa.data import files
 from lpaa.data.run_folder import RunFolder
 from lpaa.errors import InputError
@@ -25,9 +26,16 @@ class Store:
         self.path = Path(path).expanduser().absolute()
         self._ledgers: dict[str, Ledger] = {}
 
-    def check_usable(self) -> None:
+    def check_usable(self, *, for_audit: bool = False) -> None:
         files.require_own_folder(self.path, (self.path / "grid.json").is_file(), "an lpaa bench")
-        self.grid()
+        if (grid := self.grid()) and ("audit" in grid) != for_audit:
+            kind = "a bench" if for_audit else "an audit"
+            raise InputError(f"{self.path} holds {kind}. Give --out a new folder.")
+
+    def fingerprint(self, key: str) -> list[float]:
+        """What the model of this key gave when its first results were stored."""
+        file = self.path / "models" / f"{key}.json"
+        return files.read_json(file) if file.is_file() else []
 
     def grid(self) -> dict[str, Any] | None:
         if not (file := self.path / "grid.json").is_file():
@@ -38,9 +46,12 @@ class Store:
         return grid
 
     def save_grid(self, grid: dict[str, Any]) -> None:
-        (self.path / ".lock").parent.mkdir(parents=True, exist_ok=True)
-        (self.path / ".lock").touch()  # by which a listing of images knows to pass us over
         files.write_json(self.path / "grid.json", {"format_version": FORMAT_VERSION} | grid, None)
+
+    def save_fingerprints(self, fingerprints: Mapping[str, list[float]]) -> None:
+        for key, fingerprint in fingerprints.items():
+            if not self.fingerprint(key):
+                files.write_json(self.path / "models" / f"{key}.json", fingerprint, None)
 
     def run(self, name: str, key: str) -> RunFolder:
         """The key alone names a run. The rest is for people."""
@@ -99,7 +110,14 @@ class Memo:
         if all(stamp and stamp[1] < settled for stamp in stamps.values()):
             self._known[key], self._has_news = [value, stamps], True
 
+    def once(self, check: Callable[[], Any], *facts: Any) -> Any:
+        """The result of a check that has passed on the same facts, or else of running it."""
+        if (found := self.recall(key := files.key_of(lpaa.__version__, *facts))) is None:
+            self.note(key, found := [check()])
+        return found[0]
+
     def file_hash(self, path: str) -> str:
+        path = os.path.abspath(path)  # noqa: PTH100
         if (digest := self.recall(path)) is None:
             self.note(path, digest := files.file_hash(path), [path])
         return digest

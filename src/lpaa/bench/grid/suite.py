@@ -1,15 +1,16 @@
 """The suite file, checked. See docs/bench.md."""
 
 import tomllib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from difflib import get_close_matches
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
 from lpaa.data.tables import read_text
 from lpaa.errors import InputError
+from lpaa.models.specs import Spec
 
 BUILT_IN = Path(__file__).parent / "suites"
 
@@ -32,7 +33,7 @@ class Folder(_Table):
 
     path: str
     label: str | None = None
-    surrogate: Names
+    surrogate: Annotated[Names, Field(min_length=1)]
     eps: str | float | None = None
     targeted: bool = False
     fit: Literal["crop", "stretch"] | None = None
@@ -62,16 +63,40 @@ class Suite(_Table):
     sweeps: dict[str, dict[str, Any]] = {}
     groups: dict[str, Names] = {}
     folders: list[Folder] = []
+    _folder: Path = Path()
+    _typed: frozenset[str] = frozenset()
+    """Names that replaced the file's. Their paths start from the working folder."""
+
+    def start_of(self, name: str) -> Path:
+        return Path.cwd() if name in self._typed else self._folder
+
+    def spec(self, name: str) -> Spec:
+        return Spec.parse(name).below(self.start_of(name))
+
+    def replaced(self, **lists: Sequence[str] | None) -> Self:
+        """With other attacks, surrogates, targets or defenses, and nothing of the old ones."""
+        given = {kind: _listed(names) for kind, names in lists.items() if names}
+        suite = self.model_copy(update=given)
+        suite._typed = frozenset(name for names in given.values() for name in names)
+        if "surrogates" in given:
+            suite.surrogates = [[name] for name in given["surrogates"]]
+        gone = {*self.attacks} - {*suite.attacks}
+        suite.settings = {k: v for k, v in self.settings.items() if k not in gone}
+        suite.sweeps = {k: v for k, v in self.sweeps.items() if k not in gone}
+        if any(f"{self.reference} ".startswith(f"{label} ") for label in gone):
+            suite.reference = None
+        gone = {*self.targets, *self.defenses} - {*suite.targets, *suite.defenses}
+        suite.groups = {k: [m for m in v if m not in gone] for k, v in self.groups.items()}
+        return suite
 
 
 def built_in_names() -> list[str]:
     return sorted(file.stem for file in BUILT_IN.glob("*.toml"))
 
 
-def load_suite(suite: str | Path | Mapping[str, Any]) -> tuple[Suite, Path]:
-    """The suite, and the folder from which its relative paths start."""
+def load_suite(suite: str | Path | Mapping[str, Any]) -> Suite:
     if isinstance(suite, Mapping):
-        return _checked(dict(suite), "The suite"), Path.cwd()
+        return _checked(dict(suite), "The suite", Path.cwd())
     path = Path(suite).expanduser()
     if not path.is_file():
         if str(suite) not in built_in_names():
@@ -86,14 +111,16 @@ def load_suite(suite: str | Path | Mapping[str, Any]) -> tuple[Suite, Path]:
             f"{path} is not valid TOML: {error}. Names and fractions need straight quotes, as in "
             'eps = "16/255".'
         ) from None
-    return _checked({"title": path.stem} | values, str(suite)), path.parent.absolute()
+    return _checked({"title": path.stem} | values, str(suite), path.parent.absolute())
 
 
-def _checked(values: dict[str, Any], name: str) -> Suite:
+def _checked(values: dict[str, Any], name: str, folder: Path) -> Suite:
     try:
-        return Suite.model_validate(values)
+        suite = Suite.model_validate(values)
     except ValidationError as error:
         raise InputError(f"{name}: {' '.join(map(_mistake, error.errors()[:5]))}") from None
+    suite._folder = folder
+    return suite
 
 
 def _mistake(error: Any) -> str:

@@ -36,11 +36,22 @@ def write_results(store: Store, *, always: bool = False) -> None:
         if always or not is_current:
             from lpaa.bench.report.results import Results
 
-            texts = _texts(Results(store))
+            results = Results(store)
+            if written.get("key") == key and results.share_done < written["share_done"]:
+                raise InputError(
+                    f"Images that the results in {store.path} rest on have gone, so the results "
+                    "are left as they are. Restore the images, or run the command again."
+                )
+            texts = _texts(results)
             for name, text in texts.items():
                 write_atomically(store.path / name, text.encode(errors="replace"))
             store.memo.note(
-                "results", {"key": key, "files": {n: file_hash(store.path / n) for n in texts}}
+                "results",
+                {
+                    "key": key,
+                    "share_done": results.share_done,
+                    "files": {n: file_hash(store.path / n) for n in texts},
+                },
             )
         store.memo.save()
 
