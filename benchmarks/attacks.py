@@ -39,7 +39,7 @@ CASES = {case.attack: case for case in (
     Case("ssm", 75.6, "SSA"), Case("mef", 86.7), Case("vmi", 54.6, "VMIFGSM"),
     Case("vni", 57.4, "VNIFGSM"), Case("gra", 71.7, "GRA"), Case("anda", 68.4), Case("lpaa"),
     Case("logit"), Case("pgn", 75.7), Case("decowa", 81.8, "DeCoWA"), Case("l2t", 85.5),
-    Case("ops", 96.5), Case("sprint"),
+    Case("ops", 96.5),
 )}  # fmt: skip
 CASES = {
     "mifgsm from ViT-B": Case("mifgsm", None, "MIFGSM", (_VIT,)),
@@ -55,6 +55,7 @@ CASES = {
 } | CASES
 
 
+CASES["sprint"] = Case("sprint")
 TIMED = [label for label in CASES if " " not in label or label.endswith("ViT-B")]
 
 

@@ -51,6 +51,8 @@ def _table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
 
 def _study(folder: Path) -> str:
     """Each attack's means, its paired test against the reference, and how visible it is."""
+    if not folder.is_dir():
+        return "Not measured."
     means, sets = pd.read_csv(folder / "means.csv"), pd.read_csv(folder / "results.csv")
     groups, rows = list(means["group"].unique()), []
     for attack, own in means.groupby("attack", sort=False):

@@ -51,13 +51,18 @@ def train():
     data = lpaa.load_data(FOLDER / "training")
     network = timm.create_model(BACKBONE, pretrained=True, num_classes=len(GROUPS)).eval()
     images = normalize(data.images(), [0.485, 0.456, 0.406], [0.229, 0.224, 0.225])
+    head, labels = network.get_classifier(), data.labels
     with torch.no_grad():
         maps = torch.cat([network.forward_features(batch) for batch in images.split(8)])
-    optimiser = torch.optim.AdamW(network.get_classifier().parameters(), 1e-3)
-    for _ in range(200):
+        features = network.forward_head(maps, pre_logits=True)
+    # There are few images and most are things, so classes weigh the same and weights stay small.
+    centre, optimiser = features.mean(0), torch.optim.Adam(head.parameters(), 1e-3)
+    for _ in range(500):
         optimiser.zero_grad()
-        F.cross_entropy(network.forward_head(maps), data.labels).backward()
+        error = F.cross_entropy(head(features - centre), labels, 1 / labels.bincount())
+        (error + head.weight.square().sum()).backward()
         optimiser.step()
+    head.bias.data -= head.weight.data @ centre
     torch.save(network.state_dict(), FOLDER / "weights.pt")
     torch.onnx.export(network, (images[:1],), FOLDER / "model.onnx", verbose=False)
 

@@ -42,8 +42,9 @@ def progress_bar(title: str, total: int, *, show: bool) -> Iterator[Callable[[in
         bar.advance(task, amount)
         if show and bar.disable and time.monotonic() - last_line > _SECONDS_BETWEEN_LINES:
             last_line, state = time.monotonic(), bar.tasks[0]
-            left = timedelta(seconds=state.time_remaining or 0)
-            console.out(f"{title}: {state.percentage:.0f}%, {left} left", highlight=False)
+            seconds = state.time_remaining
+            left = "" if seconds is None else f", {timedelta(seconds=seconds)} left"
+            console.out(f"{title}: {state.percentage:.0f}%{left}", highlight=False)
 
     with bar:
         yield advance

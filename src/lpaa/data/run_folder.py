@@ -2,6 +2,7 @@
 
 import csv
 import io
+import os
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
 from dataclasses import asdict, dataclass
@@ -71,8 +72,9 @@ class RunFolder:
         return chunks
 
     def missing_files(self, image: SavedImage) -> list[Path]:
-        saved = self.adversarial_file(image.id), self.clean_file(image.id)
-        return [file for file in saved if not file.is_file()]
+        # As text: making a Path for each of a grid's files takes longer than looking for it.
+        saved = (f"{self.path}/{kind}/{image.id}.png" for kind in ("images", "clean"))
+        return [Path(file) for file in saved if not os.path.isfile(file)]  # noqa: PTH113
 
     def finished(
         self, is_current: Callable[[SavedImage], bool], *, tidy: bool = True

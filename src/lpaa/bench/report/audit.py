@@ -9,7 +9,7 @@ from lpaa.bench.accuracy import is_near_chance
 from lpaa.bench.rates import Outcome
 from lpaa.bench.report import gallery, page, plots
 from lpaa.bench.report.results import Results, Scored, budget_text, difference
-from lpaa.bench.report.tables import NOTHING, Cell, Table, rate_cell
+from lpaa.bench.report.tables import NOTHING, Cell, Table, rate_cell, short_names
 from lpaa.bench.statistics import wilson
 
 KINDS = {"noise": "Random noise", "transfer": "Transfer", "white_box": "White box"}
@@ -207,7 +207,7 @@ def audit_texts(results: Results) -> dict[str, str]:
     html = page.render(
         "audit.html",
         results,
-        title=results.grid["title"],
+        title=f"Audit of {short_names(results)[findings.about['model']]}",
         figures=figures,
         curve=[plots.plot(caption, curves, "Largest change, in levels of 255", "Fooled, %")]
         if curves

@@ -65,13 +65,13 @@ def card(results: Results, scored: Scored, position: int, judges: Sequence[int])
     def said(answer: NDArray[np.float64]) -> str:
         return f"{class_name(results, int(answer[0]))} {answer[1]:.0%}"
 
-    short = short_names([judge["model"] for judge in results.judges])
+    short = short_names(results)
     answers = [
         Answer(
             short[results.judges[at]["model"]] + "*" * about["white_box"][at],
             said(scored.clean[at, position]),
             said(scored.adversarial[at, position]),
-            bool(scored.outcomes[at].fooled[position]),
+            bool(scored.outcomes[at].fooled[position] and scored.outcomes[at].correct[position]),
         )
         for at in judges
         if scored.outcomes[at].scored[position]

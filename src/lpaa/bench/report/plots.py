@@ -53,14 +53,15 @@ def plot(
     *,
     log: bool = False,
 ) -> Plot:
-    """Each series is a line with 95% intervals."""
+    """Each series is a line with 95% intervals. `log` allows that scale, for a wide range."""
     with matplotlib.rc_context(_STYLE):
         figure = Figure(figsize=(6.4, 3.7), layout="constrained")
         axes = figure.subplots()
         handles = [_draw(axes, points, number) for number, points in enumerate(series.values())]
-        axes.set(xlabel=x_label, ylabel=y_label, ylim=(0, 102))
+        lowest = min(point.bounds[0] for points in series.values() for point in points)
+        axes.set(xlabel=x_label, ylabel=y_label, ylim=(max(100 * lowest - 10, -2), 102))
         places = sorted({point.x for points in series.values() for point in points}, key=str)
-        if log:
+        if log and 0 < 8 * min(places) <= max(places):
             axes.set_xscale("log")
             axes.xaxis.set_major_formatter(StrMethodFormatter("{x:g}"))
             axes.xaxis.set_minor_formatter(NullFormatter())
@@ -143,13 +144,12 @@ def _setting_plots(results: Results, block: Block) -> Iterator[Plot]:
                 series.setdefault(" ".join(others) or family, []).extend(points)
         if series:
             series = {k: sorted(points) if in_numbers else points for k, points in series.items()}
-            log = in_numbers and 0 < 10 * min(values) <= max(values)
             yield plot(
                 f"{family} over {setting}. {block.title}",
                 series,
                 setting,
                 _y_label(results),
-                log=log,
+                log=in_numbers,
             )
 
 

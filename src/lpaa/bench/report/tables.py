@@ -10,6 +10,8 @@ from lpaa.bench.report.results import MEAN, Block, Results, Row
 from lpaa.bench.statistics import Difference
 
 NOTHING = "–"
+_TIMM_NAME = re.compile(r"^(\w+?)(_patch\w+)?\.\w+_in\d+k$")
+_FILE_NAME = re.compile(r"^(?:.*/)?([^/,]+\.(?:onnx|pt2|py:\w+))(,.*)?$")
 
 
 @dataclass(frozen=True)
@@ -31,9 +33,10 @@ class Table:
     """Rows, under the name of their surrogate and budget."""
 
 
-def short_names(names: Sequence[str]) -> dict[str, str]:
-    """Without a timm name's tag and sizes, wherever that leaves no doubt."""
-    short = {name: re.sub(r"^(\w+?)(_patch\w+)?\.\w+_in\d+k$", r"\1", name) for name in names}
+def short_names(results: Results) -> dict[str, str]:
+    """Without folders, settings, or a timm name's tag and sizes, wherever that leaves no doubt."""
+    names = [model["name"] for model in results.grid["models"]]
+    short = {name: _TIMM_NAME.sub(r"\1", _FILE_NAME.sub(r"\1", name)) for name in names}
     uses = Counter(short.values())
     return {name: text if uses[text] == 1 else name for name, text in short.items()}
 
@@ -69,7 +72,7 @@ def _with_best(rows: list[list[Cell]]) -> list[list[Cell]]:
 
 def target_tables(results: Results) -> list[Table]:
     """One per defence: each attack from each surrogate, on each target."""
-    tables, short = [], short_names([judge["model"] for judge in results.judges])
+    tables, short = [], short_names(results)
     for defense, judges in results.by_defense.items():
 
         def cells(row: Row, judges: list[int] = judges) -> list[Cell]:
