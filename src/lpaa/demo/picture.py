@@ -62,7 +62,7 @@ def _show(panel: Axes, image: Tensor, title: str) -> None:
 
 def _caption(panel: Axes, line: int, model: str, verdict: Verdict) -> None:
     y, colour = -0.085 * (line + 1), _RIGHT if verdict.right else _WRONG
-    name = verdict.name if len(verdict.name) <= 15 else f"{verdict.name[:14]}…"
+    name = verdict.name if len(verdict.name) <= 13 else f"{verdict.name[:12]}…"
     answer = name if verdict.right else f"✗ {name}"
     panel.text(0, y, _short(model), color=_NOTE, size=8.5, transform=panel.transAxes)
     panel.text(
