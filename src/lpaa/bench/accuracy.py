@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from lpaa.bench.predict import predict
-from lpaa.bench.statistics import binomial_tail
+from lpaa.bench.statistics import Marks, binomial_tail
 from lpaa.data.dataset import Dataset
 from lpaa.data.numbering import Numbering, by_models_names, imagenet_names
 from lpaa.errors import InputError
@@ -25,7 +25,6 @@ from lpaa.models.specs import IMAGENET
 
 log = logging.getLogger("lpaa")
 Read = Callable[[Path], Tensor]
-Marks = NDArray[np.bool_]
 
 FEWEST_TO_REFUSE = 20
 _MOST_TRIED = 48

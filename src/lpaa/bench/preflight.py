@@ -2,12 +2,15 @@
 
 import math
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import nn
 
 from lpaa.attacks.attack import Attack
+from lpaa.attacks.objectives import Objective
 from lpaa.bench.predict import predict, read_ahead
 from lpaa.bench.progress import progress_bar
 from lpaa.data.dataset import Dataset
@@ -115,6 +118,16 @@ def check_gradients(engine: Engine, data: Dataset, read: Reader) -> None:
         "The surrogate's gradient is zero, so no attack can move the images. Remove any rounding, "
         "thresholding or argmax from its forward pass, and check that it takes [0, 1] images."
     )
+
+
+def check_gradients_of(
+    models: Sequence[Inspected], objective: Objective, data: Dataset, read: Reader
+) -> None:
+    """The same check, before any engine has been built for these models."""
+    height, width = read.size or models[0].shape[1:]
+    shape = torch.Size((read.channels, height, width))
+    engine = Engine([each.model for each in models], objective, shape, workload=0)
+    check_gradients(engine, data, replace(read, size=(height, width)))
 
 
 def correctly_classified(

@@ -48,7 +48,7 @@ def run_attack(
     require_choice("precision", precision, PRECISIONS)
     preflight.check_attack(attack, data)
     preflight.check_present(data)
-    run.check_usable({item.path.parent for item in data})
+    run.check_usable(item.path for item in data)
     preflight.check_readable(item.path for item in data)
 
     models = load_models(surrogate, "surrogate", resolve_device(device))

@@ -4,7 +4,7 @@ import hashlib
 import json
 import os
 import secrets
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -70,3 +70,11 @@ def require_own_folder(path: Path, is_ours: bool, what: str) -> None:
         raise InputError(f"{path} is a file. Give --out a new folder.")
     if not is_ours and any(not entry.name.startswith(".") for entry in path.glob("*")):
         raise InputError(f"{path} holds files that are not {what}. Give --out a new folder.")
+
+
+def require_outside(path: Path, inputs: Iterable[Path], what: str) -> None:
+    """Refuse a place whose outputs could overwrite any of these files."""
+    if any(
+        folder.resolve().is_relative_to(path.resolve()) for folder in {f.parent for f in inputs}
+    ):
+        raise InputError(f"{path} holds {what}. Give --out a new folder.")

@@ -94,11 +94,9 @@ class RunFolder:
         return images_of(chunks.values())
 
     def check_usable(self, inputs: Iterable[Path] = ()) -> None:
-        """`inputs` are the folders of the images that will be read."""
+        """`inputs` are the images that will be read."""
         files.require_own_folder(self.path, self.manifest() is not None, "an lpaa run")
-        for folder in inputs:
-            if folder.resolve().is_relative_to(self.path.resolve()):
-                raise InputError(f"{self.path} holds this run's inputs. Give --out a new folder.")
+        files.require_outside(self.path, inputs, "this run's inputs")
 
     def locked(self, *, wait: bool = False) -> AbstractContextManager[None]:
         refusal = f"Another attack is writing to {self.path}. Wait for it, or choose another --out."

@@ -27,7 +27,6 @@ from lpaa.data.files import key_of, read_json
 from lpaa.data.images import Reader, image_size
 from lpaa.data.layouts import load_data
 from lpaa.engine.callers_model import private_copy
-from lpaa.engine.engine import Engine
 from lpaa.errors import InputError, require_number
 from lpaa.models.classifier import name_of
 from lpaa.models.devices import resolve_device
@@ -190,9 +189,8 @@ class _Audit:
 
     def _has_gradients(self) -> bool:
         try:
-            shape = torch.Size((self.read.channels, *(self.read.size or ())))
-            engine = Engine(self._inspected(self.spec).model, Objective(), shape, workload=0)
-            preflight.check_gradients(engine, self.data, self.read)
+            models = [self._inspected(self.spec)]
+            preflight.check_gradients_of(models, Objective(), self.data, self.read)
         except InputError:
             log.info("%s gives no gradients, so there is no white-box attack.", self.model.name)
             return False

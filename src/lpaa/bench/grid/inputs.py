@@ -8,7 +8,7 @@ from lpaa.bench.grid.models import Facts, KnownModels
 from lpaa.bench.grid.store import Store
 from lpaa.bench.grid.workbench import Workbench
 from lpaa.data.dataset import Dataset
-from lpaa.data.files import key_of
+from lpaa.data.files import key_of, require_outside
 from lpaa.data.images import Reader, image_size
 from lpaa.data.numbering import Numbering
 from lpaa.errors import InputError
@@ -33,9 +33,7 @@ class Inputs:
         channels: int | None = None,
     ) -> None:
         preflight.check_present(data)
-        for place in {item.path.parent for item in data}:
-            if place.resolve().is_relative_to(store.path.resolve()):
-                raise InputError(f"{store.path} holds the images. Give --out a new folder.")
+        require_outside(store.path, (item.path for item in data), "the images")
         self.data, self.store, self.bench = data, store, bench
         self._size, self._fit, self._force, self._channels = size, fit, force, channels
         self.files = [str(item.path.absolute()) for item in data]

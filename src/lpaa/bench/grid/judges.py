@@ -1,7 +1,7 @@
 """A judge is a target behind a defence."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
 
@@ -69,11 +69,7 @@ def groups_of(
 def _identity(defense: Defense | None) -> Any:
     if defense is None:
         return None
-    settings = {
-        name: getattr(defense, name)
-        for name in defense.__dataclass_fields__
-        if name in vars(defense)
-    }
+    settings = {each.name: getattr(defense, each.name) for each in fields(defense)}
     if weights := settings.get("weights"):
         path = Path(weights).expanduser()
         files = sorted(path.glob("*.*")) if path.is_dir() else [path]

@@ -6,8 +6,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from lpaa.attacks.attack import Attack
 from lpaa.attacks.inputs import check_budget
 from lpaa.bench import preflight, saved
@@ -21,7 +19,6 @@ from lpaa.bench.predict import read_ahead
 from lpaa.bench.settings import run_key, run_settings
 from lpaa.data.files import key_of
 from lpaa.data.images import Reader, image_size
-from lpaa.engine.engine import Engine
 from lpaa.errors import InputError
 from lpaa.values import parse_value
 
@@ -64,11 +61,8 @@ def _check_gradients(
     label: str, attack: Attack, refs: Sequence[ModelRef], read: Reader, inputs: Inputs
 ) -> None:
     models = inputs.bench.use(refs)
-    height, width = read.size or models[0].shape[1:]
     try:
-        shape = torch.Size((read.channels, height, width))
-        engine = Engine([each.model for each in models], attack.objective, shape, workload=0)
-        preflight.check_gradients(engine, inputs.data, replace(read, size=(height, width)))
+        preflight.check_gradients_of(models, attack.objective, inputs.data, read)
     except InputError as error:
         raise InputError(f"In {label} from {models[0].name}: {error}") from None
 

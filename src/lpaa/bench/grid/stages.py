@@ -13,6 +13,7 @@ from lpaa.bench.grid.store import QUALITY, Store
 from lpaa.bench.grid.units import AttackUnit, QualityUnit, ScoreUnit, Unit
 from lpaa.data.files import key_of
 from lpaa.data.images import Reader
+from lpaa.data.run_folder import images_of
 
 _GRADIENTS_PER_UNIT = 2500
 _PASSES_PER_UNIT = 1024
@@ -62,9 +63,7 @@ class Stages:
         if self._tidy and (manifest := run.manifest()):
             with run.locked(wait=True):
                 done = contents.finished_ids(run, self._grid, tidy=True)
-                if manifest["images"] != len(
-                    {i.id for chunk in run.chunks() for i in chunk.images}
-                ):
+                if manifest["images"] != len(images_of(run.chunks())):
                     run.save_summary(manifest)  # after a kill
         else:
             done = contents.finished_ids(run, self._grid)

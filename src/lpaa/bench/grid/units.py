@@ -14,7 +14,7 @@ from lpaa.bench.settings import run_key, run_settings
 from lpaa.data.dataset import Dataset
 from lpaa.data.files import key_of
 from lpaa.data.images import Reader
-from lpaa.data.run_folder import RunFolder
+from lpaa.data.run_folder import RunFolder, images_of
 from lpaa.errors import InputError
 
 
@@ -56,7 +56,7 @@ class AttackUnit:
                 job.open(self.data)
                 if not (self.run / "manifest.json").exists():
                     run.save_summary(job.manifest)
-                done = {image.id for chunk in run.chunks() for image in chunk.images}
+                done = images_of(run.chunks())
             job.attack_images(
                 self.data.only(self.positions.keys() - done), self.positions, bench.advance
             )
