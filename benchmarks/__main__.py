@@ -10,6 +10,7 @@ from benchmarks import attacks, directions, files, grid, scaling, speed, strengt
 from benchmarks.pages import write_pages
 from benchmarks.results import Results, machine_name
 from lpaa.data.dataset import Dataset
+from lpaa.data.run_folder import RunFolder
 from lpaa.models.devices import resolve_device
 
 
@@ -30,15 +31,22 @@ def _scaling(results: Results, data: Dataset, device: torch.device, options) -> 
     measure("help", scaling.help_seconds)
 
 
-def _paths(results: Results, data: Dataset, device: torch.device, options) -> None:
-    def compare(path: str) -> dict:
-        runs = (
-            strength.make_run(lpaa.DIM(), p, data, device, options.work) for p in (path, "fp32")
-        )
-        return strength.compare(*runs, device)
+def _compare(label: str, path: str, data: Dataset, device: torch.device, options) -> dict:
+    def run(label: str, path: str) -> RunFolder:
+        work, surrogates = options.work / label, (speed.MODELS[label],)
+        return strength.make_run(lpaa.DIM(), path, data, device, work, surrogates)
 
+    return strength.compare(run(label, path), run(label, "fp32"), run("ResNet-50", "fp32"), device)
+
+
+def _paths(results: Results, data: Dataset, device: torch.device, options) -> None:
     for path in strength.default_paths(device):
-        results.measure("paths", path, compare, path)
+        results.measure("paths", path, _compare, "ResNet-50", path, data, device, options)
+
+
+def _surrogates(results: Results, data: Dataset, device: torch.device, options) -> None:
+    for label in list(speed.MODELS)[1:]:
+        results.measure("surrogates", label, _compare, label, "auto", data, device, options)
 
 
 def _headline(results: Results, data: Dataset, device: torch.device, options) -> None:
@@ -88,6 +96,7 @@ SECTIONS = {
     "grid": _grid,
     "attack-times": _attack_times,
     "paths": _paths,
+    "surrogates": _surrogates,
     "headline": _headline,
     "directions": _directions,
     "attack-success": _attack_success,

@@ -53,7 +53,7 @@ def integer_kernels(model: nn.Module, image: Tensor) -> float:
 
 
 def _bare_kernel(layer: Layer, shape: torch.Size) -> Callable[[], Tensor]:
-    onednn, (integers, scales, _) = torch.ops.onednn, quantised(layer.weight)
+    onednn, (integers, scales, _) = torch.ops.onednn, quantised(layer.weight, 63)
     x, zeros = (
         torch.randint(128, shape, dtype=torch.uint8),
         torch.zeros(len(scales), dtype=torch.long),

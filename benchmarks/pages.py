@@ -110,19 +110,25 @@ def _rate(result: Section) -> list[object]:
 _RATE_HEADERS = ["Gradients", *TARGETS, "Mean [95%]"]
 
 
-def _paths(section: Section) -> str:
-    def difference(result: Section) -> list[str]:
-        low, high = (100 * bound for bound in result["difference_interval"])
-        return [
-            f"{result['difference'] * 100:+.1f} [{low:+.1f}, {high:+.1f}]",
-            f"{result['p_loss']:.2f}",
-        ]
+def _difference(result: Section) -> list[str]:
+    if result["path"] == "fp32":
+        return ["", ""]
+    low, high = (100 * bound for bound in result["difference_interval"])
+    points = f"{result['difference'] * 100:+.1f} [{low:+.1f}, {high:+.1f}]"
+    return [points, f"{result['p_loss']:.2f}"]
 
-    rows = [
-        [f"`{path}`", *_rate(result), *(["", ""] if path == "fp32" else difference(result))]
-        for path, result in section.items()
-    ]
-    return _table(["Path", *_RATE_HEADERS, "Points from fp32", "p of a loss"], rows)
+
+_PATH_HEADERS = ["Path", *_RATE_HEADERS, "Points from fp32", "p of a loss"]
+
+
+def _paths(section: Section) -> str:
+    rows = ([f"`{path}`", *_rate(r), *_difference(r)] for path, r in section.items())
+    return _table(_PATH_HEADERS, rows)
+
+
+def _surrogates(section: Section) -> str:
+    rows = ([label, f"`{r['path']}`", *_rate(r), *_difference(r)] for label, r in section.items())
+    return _table(["Surrogate", *_PATH_HEADERS], rows)
 
 
 def _headline(section: Section) -> str:
@@ -198,6 +204,7 @@ _TABLES: dict[str, Callable[[Section], str]] = {
     "files": _files,
     "grid": _grid,
     "paths": _paths,
+    "surrogates": _surrogates,
     "headline": _headline,
     "directions": _directions,
     "attack-success": _attack_success,

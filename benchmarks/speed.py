@@ -22,7 +22,7 @@ MODELS = {
     "Swin-T": "swin_tiny_patch4_window7_224.ms_in1k",
     "ViT-B": "vit_base_patch16_224.augreg2_in21k_ft_in1k",
 }
-_SHORTENED = {"n": 4, "steps": 4, "gmi_steps": 1, "lpapi_steps": 1}
+_SHORTENED = {"steps": 2, "gmi_steps": 1, "lpapi_steps": 1}
 
 
 def load(name: str, device: torch.device, random_weights: bool) -> nn.Module:

@@ -23,7 +23,7 @@ def default_paths(device: torch.device) -> list[str]:
     """The exact path, and each path that rounds and that `auto` can end on."""
     if device.type == "cuda":
         return ["fp32", "bf16"]
-    halves = ["bf16-int8", "bf16"] if torch.cpu._is_avx512_bf16_supported() else []
+    halves = ["int8-mixed", "bf16-int8", "bf16"] if torch.cpu._is_avx512_bf16_supported() else []
     return ["fp32", *halves, "int8", "int8-backward"]
 
 
@@ -82,15 +82,17 @@ def rates(run: RunFolder, clean: RunFolder, device: torch.device) -> dict[str, A
     }
 
 
-def compare(run: RunFolder, exact: RunFolder, device: torch.device) -> dict[str, Any]:
+def compare(
+    run: RunFolder, exact: RunFolder, clean: RunFolder, device: torch.device
+) -> dict[str, Any]:
     """The paired difference in mean success, and a one-sided sign-flip test for a loss."""
-    (fooled, correct), (reference, _) = (outcomes(each, exact, device) for each in (run, exact))
+    (fooled, correct), (reference, _) = (outcomes(each, clean, device) for each in (run, exact))
     weights = correct / correct.sum(1, keepdims=True) / len(correct)
     by_image = ((fooled.astype(int) - reference) * weights).sum(0)
     generator, shape = np.random.default_rng(0), (10_000, len(by_image))
     resampled = generator.choice(by_image, shape).sum(1)
     flipped = generator.choice([-1, 1], shape) @ by_image
-    return rates(run, exact, device) | {
+    return rates(run, clean, device) | {
         "difference": round(float(by_image.sum()), 4),
         "difference_interval": np.quantile(resampled, [0.025, 0.975]).round(4).tolist(),
         "p_loss": round(float((flipped <= by_image.sum() + 1e-12).mean()), 3),

@@ -13,7 +13,7 @@ from lpaa.engine import int8, paths
 from lpaa.engine.concatenation import GrowingConcatenation
 from lpaa.engine.cuda import CuDNN
 from lpaa.engine.engine import Engine
-from lpaa.engine.int8 import Int8, extremes, quantised
+from lpaa.engine.int8 import Int8, quantised
 from lpaa.engine.layers import Layer
 from lpaa.engine.lower import Kernels
 
@@ -78,19 +78,12 @@ def test_integers_are_close(name):
 
 @pytest.mark.skipif(not paths._cpu_has_bf16(), reason="needs a CPU with bfloat16")
 @pytest.mark.parametrize("name", ["resnet10t", "vit_tiny_patch16_224"])
-def test_bf16_with_an_integer_backward_pass_is_close(name, monkeypatch):
+def test_bf16_with_integer_layers_is_close(name, monkeypatch):
     in_bf16, gains = errors(architecture(name), "bf16"), int8._gains
     monkeypatch.setattr(int8, "_gains", lambda layer, shape, _: gains(layer, shape, torch.float32))
 
     assert 0 < (errors(architecture(name), "bf16-int8") - in_bf16).abs().max() < 0.05
-
-
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-@given(st.lists(st.floats(-(2.0**100), 2.0**100, width=32), min_size=1, max_size=9))
-def test_extremes_from_bits_are_the_least_and_greatest(dtype, values):
-    x = torch.tensor(values).to(dtype)
-
-    assert extremes(x) == (min(*x.tolist(), 0), max(*x.tolist(), 0))
+    assert in_bf16.mean() < errors(architecture(name), "int8-mixed").mean() < 0.5
 
 
 @pytest.mark.parametrize("written", [None, 0, 1])
@@ -206,6 +199,22 @@ def test_writes_in_place_and_through_views_survive_the_rewrite():
         assert errors(WritesThroughViews(), "fused", (3, 8, 8)).max() < 1e-5
 
 
+class Tiles(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.Sequential(nn.Conv2d(3, 32, 1), nn.Tanh(), nn.Conv2d(32, 32, 3), nn.SiLU())
+
+    def forward(self, images):
+        tiles = torch.cat(images.chunk(2, dim=2))
+        return self.layers(tiles).unflatten(0, (2, -1)).mean((0, 3, 4))
+
+
+@needs_x86
+def test_a_model_may_make_a_batch_of_one_image():
+    with seeded(0):
+        assert errors(Tiles(), "int8", (3, 8, 8)).max() < 1e-4
+
+
 def test_portable_kernels_match_too(monkeypatch):
     monkeypatch.setattr(paths.Path, "kernels", lambda *_, **__: Kernels())
 
@@ -213,7 +222,7 @@ def test_portable_kernels_match_too(monkeypatch):
 
 
 def test_rounding_errors_cancel_within_a_kernel():
-    integers, scales, response = quantised(torch.tensor([[[[0.4, 0.4, 0.4]], [[0, 0, -63.0]]]]))
+    integers, scales, response = quantised(torch.tensor([[[[0.4, 0.4, 0.4]], [[0, 0, -63.0]]]]), 63)
 
     # Running sums 0.4, 0.8, 1.2 round to 0, 1, 1.
     assert integers.flatten().tolist() == [0, 1, 0, 0, 0, -63]

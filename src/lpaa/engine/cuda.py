@@ -8,9 +8,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.cuda import jiterator
-from torch.fx import Node
+from torch.fx import Graph, Node
 
-from lpaa.engine.graphs import is_relu_mask, sole_source, substitute
+from lpaa.engine.graphs import apply_rules, is_relu_mask, sole_source, substitute
 from lpaa.engine.layers import Affine, Layer
 from lpaa.engine.lower import Kernel, Kernels
 from lpaa.engine.program import Program
@@ -59,14 +59,18 @@ class CuDNN(Kernels):
         kernel = self.forward(dense, torch.Size((shape[0], weight.shape[1], *size)), dtype)
         return lambda x, *residual: kernel(blocks(x, *padding, *size), *residual)
 
-    def improve(self, node: Node) -> None:
-        """Elementwise operations wait on memory, so two in one pass take little more than one."""
-        if is_relu_mask(node):
-            _fuse_sum_and_mask(node)
-        elif node.target is aten.relu.default:
-            _fuse_affine_and_relu(node)
-        elif node.target is aten.add.Tensor and not node.kwargs:
-            _fuse_mask_and_sum(node)
+    def improve(self, graph: Graph) -> None:
+        apply_rules(graph.nodes, _fuse_pair)
+
+
+def _fuse_pair(node: Node) -> None:
+    """Elementwise operations wait on memory, so two in one pass take little more than one."""
+    if is_relu_mask(node):
+        _fuse_sum_and_mask(node)
+    elif node.target is aten.relu.default:
+        _fuse_affine_and_relu(node)
+    elif node.target is aten.add.Tensor and not node.kwargs:
+        _fuse_mask_and_sum(node)
 
 
 def _fuse_sum_and_mask(mask: Node) -> None:

@@ -108,17 +108,13 @@ class Fast:
             with attention, GrowingConcatenation():
                 return differentiate(self._objective, copies, points, labels)
 
-        kernels = [self._path.kernels(device, backward=each) for each in (False, True)]
+        forward, backward = (self._path.kernels(device, backward=each) for each in (False, True))
         probes = probe_images(like.shape[1:]).to(device)
         labels = torch.arange(len(probes), device=device) % 2
         example = _tiled(probes[:1], rows), _tiled(labels[:1], rows)
         graph = trace(gradient, *example)
         rewrite(graph)
-        if device.type == "cpu":
-            # oneDNN packs weights for the thread count in force.
-            self._workers.map(lambda _: lower(graph, *kernels), [None])
-        else:
-            lower(graph, *kernels)
+        lower(graph, forward, backward, self._workers if device.type == "cpu" else None)
         program = Replay(Program(graph), *example) if device.type == "cuda" else Program(graph)
         self._check(program, rows, probes[1:], labels[1:])
         return program

@@ -37,7 +37,7 @@ class FusedForward:
         graph = trace(forward, probes[:1].clone())
         rewrite(graph)
         kernels = PATHS["fused"].kernels(probes.device, backward=False)
-        self._workers.map(lambda _: lower(graph, kernels, kernels), [None])
+        lower(graph, kernels, kernels, self._workers)
         self._program = Program(graph)
         expected = logits_of(copy(probes[1:3].clone()))
         tolerance = 1e-4 * float(expected.abs().max())

@@ -6,7 +6,9 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 
-from lpaa.engine.trace import value_of
+from lpaa.engine.trace import Value, value_of
+
+RESHAPES = (torch.ops.aten.view.default, torch.ops.aten._unsafe_view.default)
 
 
 def is_movable(node: Node) -> bool:
@@ -60,8 +62,15 @@ def _is_dead(node: Node) -> bool:
 def overwritable(node: Node) -> bool:
     """Whether an elementwise node may write its result over its first argument."""
     source = sole_source(node)
-    if source is None or source.op != "call_function":
-        return False
-    old, new = value_of(source), value_of(node)
-    same_kind = (old.shape, old.strides, old.dtype) == (new.shape, new.strides, new.dtype)
-    return same_kind and old.memory.views == 0
+    return bool(
+        source
+        and is_spare(source, value_of(node))
+        and value_of(source).strides == value_of(node).strides
+    )
+
+
+def is_spare(source: Node, result: Value) -> bool:
+    """Whether a node's memory is its own, and could hold this result once it has been read."""
+    old = value_of(source)
+    fits = (old.shape, old.dtype) == (result.shape, result.dtype)
+    return fits and source.op == "call_function" and old.memory.views == 0

@@ -1,30 +1,41 @@
-"""Integer CPU kernels: 8-bit inputs, scaled as they come, and 7-bit weights.
+"""Integer CPU kernels: 8-bit inputs, scaled as they come, and weights of 7 or 8 bits.
 
 AVX2 adds pairs of products in 16 bits, and 2 × 255 × 64 is the most that fits. Scales come from
 the tensor at hand, which is one image's, so nothing is calibrated and no image affects another.
 """
 
-import numpy as np
+import math
+import threading
+from collections.abc import Hashable, Sequence
+from dataclasses import replace
+from itertools import pairwise
+
 import torch
 from torch import Tensor
 
-from lpaa.engine.layers import Layer, finish
+from lpaa.engine.layers import Layer
 from lpaa.engine.lower import Kernel
 from lpaa.engine.onednn import OneDNN
+from lpaa.engine.rounding import TINY, restore_rows, round_image, round_rows
 
 onednn = torch.ops.onednn
-_WEIGHT_LEVELS = 63
-_TINY = 1e-30
-# Adding this to a float rounds it, and leaves the integer in its lowest byte. PyTorch's own
-# conversion to uint8 is not vectorised, and takes eight times as long.
-_ROUNDER = 1.5 * 2**23
 
 
 class Int8(OneDNN):
+    takes_sums = False  # they join the elementwise pass that follows
+
     def forward(self, layer: Layer, shape: torch.Size, dtype: torch.dtype) -> Kernel:
         if not _gains(layer, shape, dtype):
             return super().forward(layer, shape, dtype)
-        return (_convolution if layer.is_convolution else _product)(layer.to(torch.float32), shape)
+        levels = 126 if dtype == torch.bfloat16 else 63  # a CPU with bfloat16 has VNNI
+        if not layer.is_convolution:
+            return _product(layer, shape, levels)
+        if layer.weight.shape[2:] != (1, 1) or layer.padding != (0, 0) or layer.stride == (1, 1):
+            return _convolution(layer, shape, levels)
+        (down, across), (_, channels, height, width) = layer.stride, shape
+        read = torch.Size((1, channels, -(-height // down), -(-width // across)))
+        kernel = _convolution(replace(layer, stride=(1, 1)), read, levels)
+        return lambda x: kernel(x[:, :, ::down, ::across])  # rounds only the pixels it reads
 
 
 def _gains(layer: Layer, shape: torch.Size, dtype: torch.dtype) -> bool:
@@ -33,88 +44,105 @@ def _gains(layer: Layer, shape: torch.Size, dtype: torch.dtype) -> bool:
     # Thin layers include the two that read the image and write the logits.
     if inputs < 32 or outputs // layer.groups < 8 or shape.numel() == shape[1]:
         return False
-    if dtype == torch.float32:
-        return True
+    if layer.is_convolution and shape[0] > 1:  # tiles or crops, which would share one scale
+        return False
     # bfloat16 is half way there already.
-    products_per_input = layer.weight.numel() // shape[1]
-    is_large = products_per_input * shape.numel() >= 4e7
-    return is_large and products_per_input >= 256 and inputs * layer.groups >= 64
+    return dtype == torch.float32 or layer.weight.numel() // shape[1] >= 64
 
 
-def extremes(x: Tensor) -> tuple[float, float]:
-    """min(x, 0) and max(x, 0), found among the floats' bits in a third of `aminmax`'s time."""
-    size = x.element_size()
-    bits = x.view(torch.int16 if size == 2 else torch.int32).numpy()
-    # Unsigned, the most negative float is the largest. bfloat16 is the top half of a float32.
-    found = [int(bits.view(f"u{size}").max()), max(int(bits.max()), 0)]
-    lowest, highest = (np.array(found, np.uint32) << (32 - 8 * size)).view(np.float32).tolist()
-    return min(lowest, 0.0), highest
-
-
-def quantised(weight: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+def quantised(weight: Tensor, levels: int) -> tuple[Tensor, Tensor, Tensor]:
     """Integer weights, the scale of each output's, and what an input of all ones gives."""
-    taps = weight.reshape(*weight.shape[:2], -1)
-    scales = (taps.abs().amax((1, 2)) / _WEIGHT_LEVELS).clamp_(min=_TINY)
+    # Taps come first, so that each step below runs over long rows.
+    taps = weight.reshape(*weight.shape[:2], -1).permute(2, 0, 1)
+    sums = taps.to(torch.float32, copy=True, memory_format=torch.contiguous_format)
+    scales = (torch.maximum(sums.amax((0, 2)), -sums.amin((0, 2))) / levels).clamp_(min=TINY)
     # Rounding a kernel's running sum makes its errors cancel on neighbouring, similar pixels.
-    sums = (taps / scales[:, None, None]).cumsum_(2).round_()
-    integers = sums.diff(prepend=torch.zeros_like(sums[..., :1])).to(torch.int8)
-    return integers.reshape(weight.shape).contiguous(), scales, sums[..., -1].sum(1) * scales
+    sums /= scales[:, None]
+    for before, tap in pairwise(sums):
+        tap += before
+    response = sums.round_()[-1].sum(1) * scales
+    for tap, before in pairwise(sums.unbind()[::-1]):
+        tap -= before
+    return sums.to(torch.int8).permute(1, 2, 0).reshape(weight.shape).contiguous(), scales, response
 
 
-def _convolution(layer: Layer, shape: torch.Size) -> Kernel:
-    integers, scales, response = quantised(layer.weight)
-    count, channels, height, width = shape
+class _Scratch(threading.local):
+    """Memory that a thread's layers take turns with. Allocating would give up Python's lock."""
+
+    def __init__(self) -> None:
+        self._bytes = torch.empty(0, dtype=torch.uint8, device="cpu")
+        self._views: dict[Hashable, tuple[Tensor, ...]] = {}
+
+    def tensors(
+        self, shape: Sequence[int], strides: Sequence[int], floats: int
+    ) -> tuple[Tensor, ...]:
+        """Bytes of this shape, and two rows of floats."""
+        if (key := (shape, strides, floats)) not in self._views:
+            if len(self._bytes) < math.prod(shape):
+                self._bytes, self._views = self._bytes.new_empty(math.prod(shape)), {}
+            rows = self._bytes.new_empty(2, floats, dtype=torch.float32)
+            self._views[key] = self._bytes.as_strided(shape, strides), *rows
+        return self._views[key]
+
+
+_scratch = _Scratch()
+
+
+def _bias(layer: Layer) -> Tensor:
+    return (
+        layer.weight.new_zeros(len(layer.weight)) if layer.bias is None else layer.bias.contiguous()
+    )
+
+
+def _convolution(layer: Layer, shape: torch.Size, weight_levels: int) -> Kernel:
+    integers, scales, response = quantised(layer.weight, weight_levels)
+    _, channels, height, width = shape
     top, left = layer.padding
     # oneDNN repacks the weights at every call with a zero point. So we pad with the zero point
     # ourselves, and take its share out through the bias.
-    padded = (count, channels, height + 2 * top, width + 2 * left)
+    padded = (1, channels, height + 2 * top, width + 2 * left)
+    line = channels * padded[3]
+    strides = line * padded[2], 1, line, channels
+    placing = (
+        height,
+        width * channels,
+        top * line + left * channels,
+        line,
+        strides[0] if top or left else 0,
+    )
     geometry = layer.stride, (0, 0), layer.dilation, layer.groups
     weight = onednn.qconv_prepack(integers, scales, 1.0, 0, *geometry, padded)
-    zeros = torch.zeros(len(scales), dtype=torch.long)
-    bias = torch.zeros_like(scales) if layer.bias is None else layer.bias
-    relu = layer.relu
+    zeros, bias, outputs = torch.zeros(len(scales), dtype=torch.long), _bias(layer), len(scales)
+    ending = "relu" if layer.relu else "none"
+    convolve = onednn.qconv_pointwise.default._op
 
-    def kernel(x: Tensor, residual: Tensor | None = None) -> Tensor:
-        low, high = extremes(x)
-        step = max((high - low) / 254, _TINY)
-        zero = -(low // step)
-        levels = torch.empty(padded, dtype=torch.uint8, memory_format=torch.channels_last)
-        inside = levels
-        if top or left:
-            inside = levels.fill_(zero)[:, :, top : top + height, left : left + width]
-        wide = x.float()
-        scratch = None if wide is x else wide
-        inside.copy_(
-            torch.add(_ROUNDER + zero, wide, alpha=1 / step, out=scratch).view(torch.int32)
-        )
-        out = onednn.qconv_pointwise.default(
-            levels, step, 0, weight, scales, zeros,
-            bias.sub(response, alpha=zero * step) if zero else bias,
-            *geometry, 1.0, 0, x.dtype,
-            "relu" if relu and residual is None else "none", [], None,
+    def kernel(x: Tensor) -> Tensor:
+        x = x.contiguous(memory_format=torch.channels_last)
+        levels, own_scales, own_bias = _scratch.tensors(padded, strides, outputs)
+        round_image(x, *placing, levels, scales, own_scales, bias, own_bias, response, outputs)
+        return convolve(
+            levels, 1.0, 0, weight, own_scales, zeros, own_bias,
+            *geometry, 1.0, 0, x.dtype, ending, [], None,
         )  # fmt: skip
-        return out if residual is None else finish(out, residual, relu)
 
     return kernel
 
 
-def _product(layer: Layer, shape: torch.Size) -> Kernel:
-    integers, scales, response = quantised(layer.weight)
+def _product(layer: Layer, shape: torch.Size, weight_levels: int) -> Kernel:
+    integers, scales, response = quantised(layer.weight, weight_levels)
     weight = onednn.qlinear_prepack(integers, shape)
     zeros = torch.zeros(len(scales), dtype=torch.long)
-    offset, bias, relu = -128 * response, layer.bias, layer.relu
+    offset, bias, relu = -128 * response, _bias(layer), layer.relu
+    (rows, inputs), outputs = shape, len(scales)
 
-    def kernel(x: Tensor, residual: Tensor | None = None) -> Tensor:
+    def kernel(x: Tensor) -> Tensor:
         # A scale per token: their gradients differ by orders of magnitude.
-        wide = x.float()
-        reach = torch.maximum(wide.amax(1, keepdim=True), wide.amin(1, keepdim=True).neg_())
-        steps = reach.div_(126.5).clamp_(min=_TINY).to(x.dtype)  # which may round it down
-        scaled = torch.mul(wide, steps.float().reciprocal(), out=None if wide is x else wide)
-        levels = scaled.add_(_ROUNDER + 128).view(torch.int32).to(torch.uint8)
+        levels, steps, _ = _scratch.tensors(shape, (inputs, 1), rows)
+        round_rows(rows, inputs, x.contiguous(), levels, steps)
         out = onednn.qlinear_pointwise.default(
-            levels.contiguous(), 1.0, 0, weight, scales, zeros, offset,
-            1.0, 0, x.dtype, "none", [], "",
-        ).mul_(steps)  # fmt: skip
-        return finish(out if bias is None else out.add_(bias), residual, relu)
+            levels, 1.0, 0, weight, scales, zeros, offset, 1.0, 0, x.dtype, "none", [], ""
+        )
+        restore_rows(rows, outputs, out, steps, bias)
+        return out.relu_() if relu else out
 
     return kernel

@@ -10,6 +10,11 @@ from torch import Tensor
 Pair = tuple[int, int]
 
 
+def pairs(*settings: list[int]) -> list[Pair]:
+    """PyTorch lets one number stand for both axes."""
+    return [(setting[0], setting[-1]) for setting in settings]
+
+
 @dataclass(frozen=True, eq=False)
 class Affine:
     """x * scale + shift, by channel of an (N, C, H, W) tensor."""

@@ -1,16 +1,18 @@
 """Give each operation of a rewritten graph the fastest kernel that its device has."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 from torch.fx import Graph, Node
 
 from lpaa.engine.backward import by_phase, flipped
-from lpaa.engine.graphs import apply_rules, is_movable, overwritable, substitute
+from lpaa.engine.endings import fuse_relu, fuse_residual, take_over_bias
+from lpaa.engine.graphs import RESHAPES, apply_rules, is_movable, overwritable, substitute
 from lpaa.engine.layers import Affine, Layer, finish
 from lpaa.engine.trace import value_of
+from lpaa.engine.workers import Workers
 
 aten = torch.ops.aten
 
@@ -20,6 +22,8 @@ Kernel = Callable[..., Tensor]
 
 class Kernels:
     """Portable kernels. A device's own kernels override what they can do better."""
+
+    takes_sums = True
 
     def layer(self, layer: Layer, shape: torch.Size, dtype: torch.dtype) -> Kernel:
         """A kernel for inputs of this shape."""
@@ -37,21 +41,34 @@ class Kernels:
         # Transposed kernels waste their vector width on an image's three channels.
         return layer.groups == 1 and layer.weight.shape[1] <= 4
 
-    def improve(self, node: Node) -> None:
-        """Replace any other operation, if there is a better way to do it."""
+    def improve(self, graph: Graph) -> None:
+        """Replace other operations, where there is a better way to do them."""
 
 
-def lower(graph: Graph, forward: Kernels, backward: Kernels) -> None:
-    apply_rules(graph.nodes, backward.improve)
+def lower(
+    graph: Graph, forward: Kernels, backward: Kernels, workers: Workers | None = None
+) -> None:
+    """On a CPU, give the workers that will run it: oneDNN packs weights for their thread count."""
+
+    def kernels_of(node: Node) -> Kernels:
+        return backward if node.meta.get("backward") else forward
+
+    def build(node: Node) -> None:
+        source = value_of(node.all_input_nodes[0])
+        node.target = kernels_of(node).layer(cast(Layer, node.target), source.shape, source.dtype)
+
+    apply_rules((node for node in graph.nodes if kernels_of(node).takes_sums), fuse_residual)
+    apply_rules(graph.nodes, fuse_relu)
+    apply_rules(graph.nodes, take_over_bias)
+    backward.improve(graph)
+    layers = [node for node in graph.nodes if isinstance(node.target, Layer)]
+    list((workers.map if workers else map)(build, layers))
     for node in graph.nodes:
-        operation, kernels = node.target, backward if node.meta.get("backward") else forward
-        if isinstance(operation, Layer):
-            source = value_of(node.all_input_nodes[0])
-            node.target = kernels.layer(operation, source.shape, source.dtype)
-        elif isinstance(operation, Affine):
+        operation = node.target
+        if isinstance(operation, Affine):
             node.target = operation.to(value_of(node).dtype)
         elif node.op == "call_function" and is_movable(node):
-            if operation in (aten.view.default, aten._unsafe_view.default):
+            if operation in RESHAPES:
                 # Our kernels give channels-last results, which the trace may not have had.
                 node.target = torch.reshape
             elif operation in _IN_PLACE and not node.kwargs and overwritable(node):

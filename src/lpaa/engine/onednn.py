@@ -1,17 +1,18 @@
 """Floating-point CPU kernels: weights packed once, with bias, sum and ReLU fused in."""
 
-from functools import partial
-
 import torch
 from torch import Tensor
-from torch.fx import Node
+from torch.fx import Graph
 
-from lpaa.engine.graphs import is_relu_mask, overwritable, substitute
+from lpaa.engine.concatenation import join_in_place
+from lpaa.engine.elementwise import fuse_elementwise
+from lpaa.engine.graphs import apply_rules
 from lpaa.engine.layers import Layer, finish
 from lpaa.engine.lower import Kernel, Kernels
-from lpaa.engine.trace import value_of
+from lpaa.engine.pooling import compile_pooling
+from lpaa.engine.rowwise import compile_rows
 
-aten, mkldnn = torch.ops.aten, torch.ops.mkldnn
+mkldnn = torch.ops.mkldnn
 
 
 class OneDNN(Kernels):
@@ -22,24 +23,9 @@ class OneDNN(Kernels):
         layer = layer.to(dtype)
         return (_convolution if layer.is_convolution else _product)(layer, shape)
 
-    def improve(self, node: Node) -> None:
-        is_relu = node.target is aten.relu.default
-        if (is_relu or is_relu_mask(node)) and all(map(_is_bf16, node.args[:2])):
-            operation = partial(_mask_bits, in_place=overwritable(node))
-            substitute(node, operation, node.args[0], node.args[0 if is_relu else 1])
-
-
-def _is_bf16(argument: object) -> bool:
-    return isinstance(argument, Node) and value_of(argument).dtype == torch.bfloat16
-
-
-def _mask_bits(x: Tensor, sign: Tensor, *, in_place: bool) -> Tensor:
-    """x where sign > 0, else 0. A float is positive when its bits are, and they compare faster."""
-    bits = x.view(torch.int16), sign.view(torch.int16)
-    if in_place:
-        aten.threshold_backward.grad_input(*bits, 0, grad_input=bits[0])
-        return x
-    return aten.threshold_backward.default(*bits, 0).view(torch.bfloat16)
+    def improve(self, graph: Graph) -> None:
+        apply_rules(reversed(graph.nodes), join_in_place)
+        apply_rules(reversed(graph.nodes), fuse_elementwise, compile_rows, compile_pooling)
 
 
 def _convolution(layer: Layer, shape: torch.Size) -> Kernel:

@@ -49,6 +49,10 @@ PATHS = {
         Path("fused", torch.float32, 0.95),
         Path("bf16", torch.bfloat16, 0.75, "fused"),
         Path("bf16-int8", torch.bfloat16, 0.75, "bf16", integer_backward=True),
+        Path(
+            "int8-mixed", torch.bfloat16, 0.8, "bf16-int8",
+            integer_forward=True, integer_backward=True,
+        ),
         Path("int8-backward", torch.float32, 0.9, "fused", integer_backward=True),
         Path(
             "int8", torch.float32, 0.75, "int8-backward",
@@ -76,7 +80,7 @@ def _best_precision(device: torch.device, shape: torch.Size, workload: int) -> s
         # Integers take one image at a time, and cannot beat AMX's bfloat16 by their overhead.
         if _cpu_has_bf16():
             has_amx = torch.cpu._is_amx_tile_supported()
-            return "bf16-int8" if is_large(shape) and not has_amx else "bf16"
+            return "int8-mixed" if is_large(shape) and not has_amx else "bf16"
         if is_large(shape):
             return "int8"
     return "fused"

@@ -9,8 +9,15 @@ import torch
 from torch import Tensor
 from torch.fx import Graph, Node
 
-from lpaa.engine.graphs import apply_rules, is_movable, remove_dead_code, sole_source, substitute
-from lpaa.engine.layers import Affine, Layer
+from lpaa.engine.graphs import (
+    RESHAPES,
+    apply_rules,
+    is_movable,
+    remove_dead_code,
+    sole_source,
+    substitute,
+)
+from lpaa.engine.layers import Affine, Layer, pairs
 from lpaa.engine.trace import value_of
 
 aten = torch.ops.aten
@@ -22,8 +29,7 @@ def rewrite(graph: Graph) -> None:
     apply_rules(reversed(graph.nodes), _recognise)
     apply_rules(graph.nodes, _fold_affine)
     apply_rules(graph.nodes, _fold_factor, _merge_twin)
-    apply_rules(graph.nodes, _fuse_residual, _fuse_relu)
-    apply_rules(graph.nodes, _take_over_bias)
+    apply_rules(graph.nodes, _shorten_views)
 
 
 def _recognise(node: Node) -> bool:
@@ -50,15 +56,11 @@ def _constant(*arguments: Any) -> bool:
     return not any(isinstance(argument, Node) for argument in arguments)
 
 
-def _pairs(*settings: list[int]) -> list[Any]:
-    return [(setting[0], setting[-1]) for setting in settings]
-
-
 def _convolution(node: Node, x: Any, weight: Any, bias: Any, *settings: Any) -> Found:
     *geometry, transposed, _, groups = settings
     if not _constant(weight, bias) or weight.ndim != 4 or transposed:
         return None
-    stride, padding, dilation = _pairs(*geometry)
+    stride, padding, dilation = pairs(*geometry)
     return Layer(weight, bias, stride, padding, dilation, groups), x
 
 
@@ -178,40 +180,19 @@ def _merge_twin(node: Node) -> bool:
     return first is not node
 
 
-def _fuse_residual(node: Node) -> bool:
-    if node.target is not aten.add.Tensor or node.kwargs:
+def _shorten_views(node: Node) -> bool:
+    """Views cost little, but a transformer has hundreds, and each takes Python's lock."""
+    source = node.args[0] if node.args else None
+    if not (isinstance(source, Node) and is_movable(source)):
         return False
-    terms = [term for term in node.args if isinstance(term, Node)]
-    if len({*terms}) != 2 or len({(value_of(t).shape, value_of(t).dtype) for t in terms}) != 1:
+    if node.target in RESHAPES and source.target in RESHAPES:
+        substitute(node, node.target, source.args[0], node.args[1])
+        return _shorten_views(node)
+    widths: Any = node.args[1] if node.target is aten.constant_pad_nd.default else None
+    pads_nothing = widths is not None and not any(widths)
+    is_view = node.target in (*RESHAPES, aten.expand.default)
+    if not (pads_nothing or (is_view and value_of(node).shape == value_of(source).shape)):
         return False
-    # Where both are layers, a strided gradient is the one less able to take the sum in.
-    for position in sorted((0, 1), key=lambda at: getattr(terms[at].target, "stride", (1, 1))):
-        layer = sole_source(node, position)
-        if layer is None or not isinstance(layer.target, Layer):
-            continue
-        if len(layer.args) == 1 and not layer.target.relu:
-            substitute(node, layer.target, layer.args[0], terms[1 - position])
-            return True
-    return False
-
-
-def _fuse_relu(node: Node) -> bool:
-    layer = sole_source(node) if node.target is aten.relu.default else None
-    if layer is None or not isinstance(layer.target, Layer):
-        return False
-    substitute(node, replace(layer.target, relu=True), *layer.args)
-    return True
-
-
-def _take_over_bias(node: Node) -> bool:
-    """A projected shortcut's bias joins that of the layer that adds it, which saves a pass."""
-    if (shortcut := sole_source(node, 1)) is None:
-        return False
-    layer, projection = node.target, shortcut.target
-    if not (isinstance(layer, Layer) and isinstance(projection, Layer)):
-        return False
-    if projection.relu or projection.bias is None or layer.bias is None:
-        return False
-    node.target = replace(layer, bias=layer.bias.float() + projection.bias)
-    shortcut.target = replace(projection, bias=None)
+    node.replace_all_uses_with(source)
+    node.graph.erase_node(node)
     return True

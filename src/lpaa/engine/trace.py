@@ -114,6 +114,13 @@ class _Recorder(TorchDispatchMode):
     def _record(
         self, func: Any, args: Any, kwargs: Any, varying: list[Tensor], result: Any
     ) -> None:
+        if func is aten.as_strided_.default:  # changes no data, so it counts as a view
+            func, memory = aten.as_strided.default, self._memory(result)
+            node = self.graph.call_function(func, self.nodes_for(args), kwargs)
+            del self._bindings[result]  # its aliases keep their strides
+            memory.views += 1
+            self.bind(result, node, memory)
+            return
         if func._schema.is_mutable:
             written = _written(func, args, kwargs)
             if self._memory(written[0]).views == 0 and (pure := _pure_twin(func, args)):

@@ -1,0 +1,64 @@
+"""PyTorch's elementwise operations on a kernel's vectors, to float32's precision."""
+
+import math
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from lpaa.engine.jit import Vector
+
+aten = torch.ops.aten
+
+
+def _polynomial(x: Vector, coefficients: Sequence[float]) -> Vector:
+    total = x.like(coefficients[-1])
+    for coefficient in reversed(coefficients[:-1]):
+        total = total * x + coefficient
+    return total
+
+
+def exp(x: Vector) -> Vector:
+    """For x up to 88."""
+    twos = (x * math.log2(math.e)).rounded()
+    series = _polynomial(x - twos * math.log(2), [1 / math.factorial(n) for n in range(7)])
+    return x.choose("<", -87, 0, series * twos.power_of_two())
+
+
+def _sigmoid(x: Vector) -> Vector:
+    return 1 / (1 + exp(-x.at_least(-88)))
+
+
+def _normal(x: Vector) -> tuple[Vector, Vector]:
+    """The normal distribution and its density, by Abramowitz and Stegun's 26.2.17."""
+    density = exp(x * x * -0.5) * (2 * math.pi) ** -0.5
+    terms = 0, 0.319381530, -0.356563782, 1.781477937, -1.821255978, 1.330274429
+    tail = density * _polynomial(1 / (1 + 0.2316419 * abs(x)), terms)
+    return x.choose("<", 0, tail, 1 - tail), density
+
+
+def _gelu_backward(gradient: Vector, x: Vector) -> Vector:
+    below, density = _normal(x)
+    return gradient * (below + x * density)
+
+
+def _silu_backward(gradient: Vector, x: Vector) -> Vector:
+    gate = _sigmoid(x)
+    return gradient * gate * (1 + x * (1 - gate))
+
+
+FORMULAS: dict[Any, Callable[..., Vector]] = {
+    aten.add.Tensor: operator.add,
+    aten.sub.Tensor: operator.sub,
+    aten.mul.Tensor: operator.mul,
+    aten.div.Tensor: operator.truediv,
+    aten.div.Scalar: operator.truediv,
+    aten.relu.default: lambda x: x.at_least(0),
+    aten.threshold_backward.default: lambda gradient, x, edge: x.choose("<=", edge, 0, gradient),
+    aten.sigmoid.default: _sigmoid,
+    aten.gelu.default: lambda x: x * _normal(x)[0],
+    aten.gelu_backward.default: _gelu_backward,
+    aten.silu.default: lambda x: x * _sigmoid(x),
+    aten.silu_backward.default: _silu_backward,
+}

@@ -1,0 +1,301 @@
+"""Loops over tensors, written in Python and compiled by LLVM for this CPU.
+
+A `@kernel` runs once, on stand-ins that record its arithmetic and loops. That takes milliseconds
+and no C++ compiler, where `torch.compile` and Numba take seconds. Nothing checks a kernel's
+bounds, so its caller answers for sizes and strides.
+"""
+
+import ctypes
+import operator
+import threading
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partialmethod
+from typing import Any
+
+import torch
+from llvmlite import binding, ir
+from torch import Tensor
+
+LANES = 32
+FLOATS = (torch.float32, torch.bfloat16)
+
+_INDEX, _WORD = ir.IntType(64), ir.IntType(32)
+_FLOATS, _WORDS = ir.VectorType(ir.FloatType(), LANES), ir.VectorType(_WORD, LANES)
+_STORED = {torch.float32: _WORD, torch.bfloat16: ir.IntType(16), torch.uint8: ir.IntType(8)}
+# Adding this to a float rounds it, and leaves the integer in its lowest bits.
+_ROUNDER = 1.5 * 2**23
+
+
+@dataclass(frozen=True)
+class Vector:
+    """`LANES` floats."""
+
+    code: ir.IRBuilder
+    value: ir.Value
+
+    def like(self, other: "Vector | float") -> "Vector":
+        return other if isinstance(other, Vector) else Vector(self.code, _FLOATS(float(other)))
+
+    def _arithmetic(self, name: str, other: "Vector | float", swapped: bool = False) -> "Vector":
+        operands = [self.value, self.like(other).value][:: -1 if swapped else 1]
+        return Vector(self.code, getattr(self.code, name)(*operands, flags=["contract"]))
+
+    __add__ = __radd__ = partialmethod(_arithmetic, "fadd")
+    __mul__ = __rmul__ = partialmethod(_arithmetic, "fmul")
+    __sub__ = partialmethod(_arithmetic, "fsub")
+    __rsub__ = partialmethod(_arithmetic, "fsub", swapped=True)
+    __truediv__ = partialmethod(_arithmetic, "fdiv")
+    __rtruediv__ = partialmethod(_arithmetic, "fdiv", swapped=True)
+
+    def __neg__(self) -> "Vector":
+        return Vector(self.code, self.code.fneg(self.value))
+
+    def __abs__(self) -> "Vector":
+        return Vector(self.code, _intrinsic(self.code, "fabs", _FLOATS, self.value))
+
+    def sqrt(self) -> "Vector":
+        return Vector(self.code, _intrinsic(self.code, "sqrt", _FLOATS, self.value))
+
+    def choose(
+        self, relation: str, other: "Vector | float", yes: "Vector | float", no: "Vector | float"
+    ) -> "Vector":
+        """`yes` where self is in this relation to `other`, which NaN never is."""
+        holds = self.code.fcmp_ordered(relation, self.value, self.like(other).value)
+        return Vector(self.code, self.code.select(holds, self.like(yes).value, self.like(no).value))
+
+    def at_least(self, other: "Vector | float") -> "Vector":
+        return self.choose("<", other, other, self)
+
+    def by_bits_at_least(self, other: "Vector") -> "Vector":
+        """The greater, if either is not negative. A positive NaN wins from both sides."""
+        greater = _intrinsic(self.code, "smax", _WORDS, self.bits, other.bits)
+        return Vector(self.code, self.code.bitcast(greater, _FLOATS))
+
+    def rounded(self) -> "Vector":
+        return self + _ROUNDER - _ROUNDER
+
+    def power_of_two(self) -> "Vector":
+        """2 to these whole numbers, from -126 to 127."""
+        exponent = self.code.shl((self + (_ROUNDER + 127)).bits, _WORDS(23))
+        return Vector(self.code, self.code.bitcast(exponent, _FLOATS))
+
+    @property
+    def bits(self) -> ir.Value:
+        return self.code.bitcast(self.value, _WORDS)
+
+    def shuffled(self, order: list[int]) -> "Vector":
+        return Vector(self.code, self.code.shuffle_vector(self.value, self.value, _WORDS(order)))
+
+
+@dataclass(frozen=True)
+class Lanes:
+    """A vector's place in a row. The mask leaves out what is past the row's end."""
+
+    start: "Index"
+    mask: ir.Value | None = None
+
+
+@dataclass(frozen=True)
+class Index:
+    """A whole number. `for i in n` is a loop from 0 to n - 1."""
+
+    code: ir.IRBuilder
+    value: ir.Value
+
+    def like(self, number: int) -> "Index":
+        return Index(self.code, _INDEX(number))
+
+    def within(self, size: int) -> "Index":
+        """The nearest number from 0 to size - 1."""
+        value = self.value
+        for relation, bound in (("<", _INDEX(0)), (">", _INDEX(size - 1))):
+            value = self.code.select(self.code.icmp_signed(relation, value, bound), bound, value)
+        return Index(self.code, value)
+
+    def _arithmetic(self, name: str, other: "Index | int") -> "Index":
+        return Index(self.code, getattr(self.code, name)(self.value, _index(other)))
+
+    __add__ = __radd__ = partialmethod(_arithmetic, "add")
+    __mul__ = __rmul__ = partialmethod(_arithmetic, "mul")
+    __sub__ = partialmethod(_arithmetic, "sub")
+    __floordiv__ = partialmethod(_arithmetic, "udiv")
+
+    def __iter__(self) -> Iterator["Index"]:
+        code, before = self.code, self.code.block
+        test, body, after = (code.append_basic_block() for _ in range(3))
+        code.branch(test)
+        code.position_at_end(test)
+        counter = code.phi(_INDEX)
+        counter.add_incoming(_INDEX(0), before)
+        code.cbranch(code.icmp_signed("<", counter, self.value), body, after)
+        code.position_at_end(body)
+        yield Index(code, counter)
+        counter.add_incoming(code.add(counter, _INDEX(1)), code.block)
+        code.branch(test)
+        code.position_at_end(after)
+
+    def lanes(self) -> Iterator[Lanes]:
+        """A loop over a row of this length, a vector at a time."""
+        whole = self // LANES
+        for block in whole:
+            yield Lanes(block * LANES)
+        code, rest = self.code, self.code.trunc((self - whole * LANES).value, _WORD)
+        with code.if_then(code.icmp_signed(">", rest, _WORD(0))):
+            mask = code.icmp_signed("<", _WORDS(list(range(LANES))), _spread(code, rest))
+            yield Lanes(whole * LANES, mask)
+
+    def fold(
+        self,
+        term: Callable[[Lanes], Vector],
+        join: Callable[[Vector, Vector], Vector] = operator.add,
+        start: float = 0.0,
+    ) -> Vector:
+        """The sum, or another join, of a row's terms, in every lane."""
+        code = self.code
+        with code.goto_block(code.function.entry_basic_block):
+            kept = code.alloca(_FLOATS)
+        code.store(_FLOATS(start), kept)
+        for at in self.lanes():
+            value = term(at).value
+            if at.mask is not None:
+                value = code.select(at.mask, value, _FLOATS(start))
+            code.store(join(Vector(code, code.load(kept)), Vector(code, value)).value, kept)
+        total = Vector(code, code.load(kept))
+        for level in range(LANES.bit_length() - 1):
+            total = join(total, total.shuffled([lane ^ 1 << level for lane in range(LANES)]))
+        return total
+
+    def as_float(self) -> Vector:
+        return Vector(self.code, self.code.sitofp(_spread(self.code, self.value), _FLOATS))
+
+
+@dataclass(frozen=True)
+class Pointer:
+    """A place in a tensor. `p[lanes]` is a vector, and `p[index]` one number in every lane."""
+
+    code: ir.IRBuilder
+    address: ir.Value
+    dtype: torch.dtype
+
+    def __add__(self, offset: Index | int) -> "Pointer":
+        moved = self.code.gep(self.address, [_index(offset)], source_etype=_STORED[self.dtype])
+        return Pointer(self.code, moved, self.dtype)
+
+    def __getitem__(self, at: Lanes | Index | int) -> Vector:
+        code, item = self.code, _STORED[self.dtype]
+        items = ir.VectorType(item, LANES)
+        if not isinstance(at, Lanes):
+            bits = _spread(code, code.load((self + at).address, typ=item))
+        elif at.mask is None:
+            bits = code.load((self + at.start).address, typ=items, align=1)
+        else:
+            address = (self + at.start).address
+            bits = _intrinsic(code, "masked.load", items, address, _WORD(1), at.mask, items(None))
+        if self.dtype == torch.bfloat16:  # the top half of a float32
+            bits = code.shl(code.zext(bits, _WORDS), _WORDS(16))
+        return Vector(code, code.bitcast(bits, _FLOATS))
+
+    def __setitem__(self, at: Lanes | Index | int, vector: Vector) -> None:
+        """Rounds to the nearest, with ties to even. Bytes must be in range."""
+        code = self.code
+        bits = (vector + _ROUNDER if self.dtype == torch.uint8 else vector).bits
+        if self.dtype == torch.bfloat16:
+            is_odd = code.and_(code.lshr(bits, _WORDS(16)), _WORDS(1))
+            bits = code.lshr(code.add(code.add(bits, is_odd), _WORDS(0x7FFF)), _WORDS(16))
+        bits = code.trunc(bits, ir.VectorType(_STORED[self.dtype], LANES))
+        if not isinstance(at, Lanes):
+            code.store(code.extract_element(bits, _WORD(0)), (self + at).address)
+        elif at.mask is None:
+            code.store(bits, (self + at.start).address, align=1)
+        else:
+            address = (self + at.start).address
+            _intrinsic(code, "masked.store", ir.VoidType(), bits, address, _WORD(1), at.mask)
+
+
+def _index(number: Index | int) -> ir.Value:
+    return number.value if isinstance(number, Index) else _INDEX(number)
+
+
+def _spread(code: ir.IRBuilder, scalar: ir.Value) -> ir.Value:
+    first = code.insert_element(ir.VectorType(scalar.type, LANES)(None), scalar, _WORD(0))
+    return code.shuffle_vector(first, first, _WORDS(0))
+
+
+def _intrinsic(code: ir.IRBuilder, name: str, result: ir.Type, *arguments: ir.Value) -> ir.Value:
+    signature = ir.FunctionType(result, [each.type for each in arguments])
+    items = next(each for each in (result, *signature.args) if isinstance(each, ir.VectorType))
+    name = f"llvm.{name}.v{LANES}{items.element.intrinsic_name}" + ".p0" * ("masked" in name)
+    return code.call(code.module.declare_intrinsic(name, fnty=signature), arguments)
+
+
+_compiling = threading.Lock()
+
+
+def kernel(function: Callable[..., None]) -> Callable[..., None]:
+    """Tensors reach the function as `Pointer`s and ints as `Index`es. All else is compiled in."""
+    variants: dict[tuple[Any, ...], Any] = {}
+
+    def call(*arguments: Any) -> None:
+        kinds: list[Any] = []
+        values = []
+        for each in arguments:
+            if type(each) is int:
+                kinds.append(int)
+                values.append(each)
+            elif isinstance(each, Tensor):
+                kinds.append(each.dtype)
+                values.append(each.data_ptr())
+            else:
+                kinds.append(each)
+        if (key := tuple(kinds)) not in variants:
+            with _compiling:
+                if key not in variants:
+                    variants[key] = _compiled(function, key, len(values))
+        variants[key](*values)
+
+    return call
+
+
+def row_kernel(function: Callable[..., None]) -> Callable[..., None]:
+    """The caller gives a number of rows first, and the function gets each row's number."""
+
+    def loop(rows: Index, *arguments: Any) -> None:
+        for row in rows:
+            function(row, *arguments)
+
+    return kernel(loop)
+
+
+def _compiled(function: Callable[..., None], kinds: tuple[Any, ...], count: int) -> Any:
+    module = ir.Module()
+    body = ir.Function(module, ir.FunctionType(ir.VoidType(), [_INDEX] * count), "kernel")
+    code, values = ir.IRBuilder(body.append_basic_block()), iter(body.args)
+
+    def stand_in(kind: Any) -> Any:
+        if isinstance(kind, torch.dtype):
+            return Pointer(code, code.inttoptr(next(values), ir.PointerType()), kind)
+        return Index(code, next(values)) if kind is int else kind
+
+    function(*map(stand_in, kinds))
+    code.ret_void()
+
+    machine, parsed = _this_cpu(), binding.parse_assembly(str(module), binding.create_context())
+    passes = binding.create_new_module_pass_manager()
+    passes.add_sroa_pass()  # keeps a fold's total in registers
+    passes.run(parsed, binding.create_pass_builder(machine, binding.PipelineTuningOptions()))
+    engine = binding.create_mcjit_compiler(parsed, machine)
+    engine.finalize_object()
+    signature = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * count)
+    compiled: Any = signature(engine.get_function_address("kernel"))
+    compiled.engine = engine  # owns the machine code
+    return compiled
+
+
+def _this_cpu() -> binding.TargetMachine:
+    """The vectors that PyTorch uses, so that `ATEN_CPU_CAPABILITY` holds both to the same."""
+    binding.initialize_native_target()
+    binding.initialize_native_asmprinter()
+    level = 4 if torch.backends.cpu.get_cpu_capability() == "AVX512" else 3
+    target = binding.Target.from_default_triple()
+    return target.create_target_machine(cpu=f"x86-64-v{level}", jit=True)

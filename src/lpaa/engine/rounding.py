@@ -1,0 +1,51 @@
+"""Floats to bytes and back, in compiled loops. Scales come from the tensor at hand."""
+
+from lpaa.engine.jit import Index, Pointer, Vector, kernel, row_kernel
+
+TINY = 1e-30
+
+
+@kernel
+def round_image(
+    x: Pointer, height: Index, line: Index, first: Index, padded_line: Index, size: Index,
+    levels: Pointer, scales: Pointer, own_scales: Pointer, bias: Pointer, own_bias: Pointer,
+    response: Pointer, outputs: Index,
+) -> None:  # fmt: skip
+    """Fill `size` levels with zero's, then write the lines of x from `first` on.
+
+    Its own scales and bias are the layer's, with the step put in and zero's level taken out.
+    """
+    highest, depth = (
+        (height * line).fold(term, Vector.by_bits_at_least)
+        for term in (x.__getitem__, lambda at: -x[at])
+    )
+    step = ((highest + depth) / 254).at_least(TINY)
+    per_step = 1 / step
+    zero = (depth * per_step + 0.49).rounded()
+    for at in size.lanes():
+        levels[at] = zero
+    for row in height:
+        source, target = x + row * line, levels + first + row * padded_line
+        for at in line.lanes():
+            target[at] = source[at] * per_step + zero
+    for at in outputs.lanes():
+        own_scales[at] = scales[at] * step
+        own_bias[at] = bias[at] - response[at] * (zero * step)
+
+
+@row_kernel
+def round_rows(row: Index, width: Index, x: Pointer, levels: Pointer, steps: Pointer) -> None:
+    """Each row has its own step, and zero is level 128."""
+    x, levels = x + row * width, levels + row * width
+    reach = width.fold(lambda at: abs(x[at]), Vector.by_bits_at_least)
+    steps[row] = step = (reach / 127).at_least(TINY)
+    per_step = 1 / step
+    for at in width.lanes():
+        levels[at] = x[at] * per_step + 128
+
+
+@row_kernel
+def restore_rows(row: Index, width: Index, out: Pointer, steps: Pointer, bias: Pointer) -> None:
+    out, step = out + row * width, steps[row]
+    for at in width.lanes():
+        out[at] = out[at] * step + bias[at]

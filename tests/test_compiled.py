@@ -1,0 +1,208 @@
+"""The compiled CPU loops against PyTorch's own operations."""
+
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+from helpers import seeded
+from hypothesis import given
+from hypothesis import strategies as st
+
+from lpaa.engine import paths
+from lpaa.engine.concatenation import GrowingConcatenation
+from lpaa.engine.elementwise import Elementwise
+from lpaa.engine.int8 import Int8
+from lpaa.engine.jit import kernel
+from lpaa.engine.layers import Layer
+from lpaa.engine.lower import lower
+from lpaa.engine.onednn import OneDNN
+from lpaa.engine.program import Program
+from lpaa.engine.rewrite import rewrite
+from lpaa.engine.trace import trace
+
+pytestmark = pytest.mark.skipif(not paths._is_x86(), reason="the loops are compiled for x86")
+aten = torch.ops.aten
+widths = st.integers(2, 100)
+
+
+def compare(function, *inputs, replaces=(), **tolerance):
+    """Check the result and its gradients on inputs that the trace did not see."""
+
+    def both_passes(*tensors):
+        leaves = [each.detach().requires_grad_() for each in tensors]
+        with GrowingConcatenation():
+            result = function(*leaves)
+        return result, *torch.autograd.grad(
+            result, leaves, (result.detach().nan_to_num() + 1).cos()
+        )
+
+    graph = trace(both_passes, *map(torch.rand_like, inputs))
+    assert {node.target for node in graph.nodes} >= set(replaces)
+    rewrite(graph)
+    lower(graph, OneDNN(), OneDNN())
+    assert not {node.target for node in graph.nodes} & set(replaces)
+
+    before = [each.clone() for each in inputs]
+    found = Program(graph)(*inputs)
+    tolerance = {"atol": 2e-5, "rtol": 1e-5} | tolerance
+    torch.testing.assert_close(found, list(both_passes(*inputs)), equal_nan=True, **tolerance)
+    torch.testing.assert_close(list(inputs), before, equal_nan=True, atol=0, rtol=0)
+
+
+def drawn(*shape):
+    with seeded(0):
+        return torch.randn(shape)
+
+
+@kernel
+def copy(count, out, x):
+    for at in count.lanes():
+        out[at] = x[at]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.uint8])
+@given(st.integers(0, 100))
+def test_a_row_is_rounded_as_pytorch_does_and_nothing_past_it_is_written(dtype, count):
+    # Halves, and bfloat16's ties above 128.
+    x, out = torch.arange(100) * 2.5, torch.full((140,), 7, dtype=dtype)
+
+    copy(count, out, x)
+
+    assert (
+        out[:count].tolist()
+        == (x.round() if dtype == torch.uint8 else x)[:count].to(dtype).tolist()
+    )
+    assert out[count:].eq(7).all()
+
+
+@pytest.mark.parametrize(
+    ("function", "operation"),
+    [
+        (F.relu, aten.threshold_backward.default),
+        (F.gelu, aten.gelu_backward.default),
+        (F.silu, aten.silu_backward.default),
+        (torch.sigmoid, aten.sigmoid.default),
+    ],
+)
+def test_activations_match_over_their_whole_range(function, operation):
+    extremes = torch.tensor([0, 1e-30, 87.5, -87.5, 100, -100, 1e15, -1e15, math.nan])
+
+    compare(function, torch.cat([torch.linspace(-9, 9, 1001), extremes]), replaces=[operation])
+
+
+@given(st.permutations(range(4)), st.permutations(range(4)), st.sets(st.integers(0, 3)), widths)
+def test_operands_may_have_any_layout_and_broadcast(first, second, broadcast, width):
+    shape = 2, 3, width, 5
+    narrow = [1 if axis in broadcast else size for axis, size in enumerate(shape)]
+    x = torch.empty_permuted(shape, first).copy_(drawn(*shape))
+    y = torch.empty_permuted(narrow, second).copy_(drawn(*narrow) + 0.1)
+
+    def function(x, y):
+        return ((x * 2 - y).relu() / (y * y + 1) + x)[:, 1:, ::2] * 0.5
+
+    compare(function, x, y, replaces=[aten.relu.default, aten.sub.Tensor], atol=1e-3)
+
+
+def test_a_constant_is_not_mistaken_for_an_operand():
+    compare(lambda x, y: x * y + 1.0, drawn(9), drawn(9) + 2)
+    compare(lambda x, y: x * 1.0 + y, drawn(9), drawn(9) + 2)
+
+
+def test_only_a_tensor_that_nothing_else_reads_is_written_over():
+    def function(x):
+        h, g = x.sin(), x.cos()
+        return ((h + 1).tanh() + (g.flatten() * 2).tanh().view_as(h)) * h * g
+
+    compare(function, drawn(4, 9))
+
+
+def test_bfloat16_is_rounded_once_for_a_whole_term():
+    x, y = drawn(2, 77).bfloat16()
+    term = Elementwise((lambda a, b: a * b + a, None, None), x.shape, x.dtype)
+
+    assert torch.equal(term(x, y), (x.double() * y + x).bfloat16())
+
+
+@given(widths)
+def test_softmax_takes_masked_and_large_scores(width):
+    x = drawn(3, 2, width) * torch.tensor([1, 30, 1]).view(3, 1, 1) - 200
+    x[2, :, 0] = -math.inf
+    replaced = aten._softmax.default, aten._softmax_backward_data.default
+
+    compare(lambda x: x.softmax(-1), x, replaces=replaced)
+    compare(lambda x: x.mT.softmax(2) + x.softmax(1).mT, x[:2])
+
+
+@given(st.integers(3, 100), st.booleans(), st.booleans())
+def test_layer_norm_matches_with_and_without_weights(width, has_weight, has_bias):
+    weight, bias = drawn(2, width)
+    settings = [width], weight if has_weight else None, bias if has_bias else None
+    replaced = aten.native_layer_norm.default, aten.native_layer_norm_backward.default
+    x = drawn(width, 2, 3).permute(1, 2, 0) + 3
+
+    compare(lambda x: F.layer_norm(x, *settings), x, replaces=replaced, atol=1e-4)
+
+
+def test_layer_norms_that_the_loops_do_not_cover_are_left_alone():
+    compare(lambda x: F.layer_norm(x, [3, 8]), drawn(2, 3, 8))
+    compare(lambda x, weight: F.layer_norm(x, [8], weight), drawn(3, 8), drawn(8))
+
+
+@given(st.integers(2, 4), st.integers(1, 3), st.integers(0, 1), st.booleans(), st.integers(1, 40))
+def test_max_pooling_sends_a_tied_gradient_where_pytorch_does(window, stride, pad, ceil, channels):
+    x = (drawn(2, channels, 9, 6) * 2).round()
+
+    def function(x):
+        return F.max_pool2d(x, (window, 3), (stride, 2), pad, ceil_mode=ceil)
+
+    compare(function, x, replaces=[aten.max_pool2d_with_indices.default])
+
+
+def test_max_pooling_keeps_a_nan():
+    x = drawn(1, 2, 4, 4)
+    x[0, 0, 0, 0] = x[0, 1, 1, 1] = math.nan
+
+    compare(lambda x: F.max_pool2d(x, 2), x, replaces=[aten.max_pool2d_with_indices.default])
+
+
+@pytest.mark.parametrize("branches", [False, True])
+def test_growing_concatenations_share_memory_unless_they_branch(branches):
+    def function(x):
+        first = torch.cat([x, x.sin()], 1)
+        second = torch.cat([first, (first + 1).cos()], 1)
+        other = torch.cat([first, first.tanh()], 1) if branches else second
+        return torch.cat([second, (second * other).sin()], 1) * 2 + second.sum(1, keepdim=True)
+
+    compare(function, drawn(2, 3, 4, 5), replaces=[] if branches else [aten.cat.default])
+
+
+@given(st.integers(1, 3), st.integers(1, 2), st.integers(0, 2), st.sampled_from([-127, -54, 0]))
+def test_integer_convolutions_are_exact_on_their_own_levels(size, stride, padding, lowest):
+    with seeded(0):
+        weight = torch.randint(-63, 64, (9, 33, size, size)).float()
+        x = torch.randint(lowest, lowest + 255, (1, 33, 7, 5)).float()
+    weight[:, 0], x[0, 0, 0, 0], x[0, 1, 0, 0] = 63, lowest, lowest + 254
+    layer = Layer(weight, drawn(9), (stride, stride), (padding, padding))
+
+    found = Int8().forward(layer, x.shape, x.dtype)(x)
+
+    torch.testing.assert_close(found, layer(x), rtol=1e-5, atol=0.5)
+
+
+def test_each_token_has_a_scale_of_its_own():
+    layer = Layer(drawn(9, 40), drawn(9) * 1e-12)
+    x = drawn(3, 40) * torch.tensor([[1e-9], [1], [1e9]])
+
+    error = Int8().forward(layer, x.shape, x.dtype)(x) - layer(x)
+
+    assert (error.norm(dim=1) / layer(x).norm(dim=1)).max() < 0.03
+
+
+@pytest.mark.parametrize("shape", [(2, 40), (1, 40, 3, 3)])
+@pytest.mark.parametrize("value", [math.nan, -math.nan, math.inf])
+def test_rounding_to_bytes_does_not_hide_a_broken_number(shape, value):
+    layer, x = Layer(drawn(9, *shape[1:])), drawn(*shape)
+    x.view(-1)[5] = value
+
+    assert not Int8().forward(layer, x.shape, x.dtype)(x)[0].isfinite().any()
