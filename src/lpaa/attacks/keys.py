@@ -103,5 +103,8 @@ class Keys:
         words = math.ceil(count * dtype.itemsize / 8)
         counters = torch.arange(1, words + 1, device=self.device) * _INCREMENT
         states = sent_to(self.device, torch.from_numpy(self.states))
-        integers = _mix(states[..., None] + counters).view(dtype)
-        return integers[..., :count].reshape(self.states.shape + shape)
+        drawn = states.contiguous()[..., None] + counters
+        # The mix is many passes, which a CPU's cache can hold only a part at a time.
+        for part in drawn.view(-1).split(2**17) if drawn.is_cpu else [drawn]:
+            _mix(part)
+        return drawn.view(dtype)[..., :count].reshape(self.states.shape + shape)

@@ -8,7 +8,7 @@ bounds, so its caller answers for sizes and strides.
 import ctypes
 import operator
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partialmethod
 from typing import Any
@@ -88,6 +88,9 @@ class Vector:
         return Vector(self.code, self.code.shuffle_vector(self.value, self.value, _WORDS(order)))
 
 
+Join = Callable[[Vector, Vector], Vector]
+
+
 @dataclass(frozen=True)
 class Lanes:
     """A vector's place in a row. The mask leaves out what is past the row's end."""
@@ -146,25 +149,30 @@ class Index:
             yield Lanes(whole * LANES, mask)
 
     def fold(
-        self,
-        term: Callable[[Lanes], Vector],
-        join: Callable[[Vector, Vector], Vector] = operator.add,
-        start: float = 0.0,
+        self, term: Callable[[Lanes], Vector], join: Join = operator.add, start: float = 0.0
     ) -> Vector:
         """The sum, or another join, of a row's terms, in every lane."""
+        return self.folds([term], join, start)[0]
+
+    def folds(
+        self, terms: Sequence[Callable[[Lanes], Vector]], join: Join, start: float = 0.0
+    ) -> list[Vector]:
+        """Several in one pass over the row."""
         code = self.code
         with code.goto_block(code.function.entry_basic_block):
-            kept = code.alloca(_FLOATS)
-        code.store(_FLOATS(start), kept)
+            slots = [code.alloca(_FLOATS) for _ in terms]
+        for slot in slots:
+            code.store(_FLOATS(start), slot)
         for at in self.lanes():
-            value = term(at).value
-            if at.mask is not None:
-                value = code.select(at.mask, value, _FLOATS(start))
-            code.store(join(Vector(code, code.load(kept)), Vector(code, value)).value, kept)
-        total = Vector(code, code.load(kept))
+            for slot, value in zip(slots, [term(at).value for term in terms], strict=True):
+                if at.mask is not None:
+                    value = code.select(at.mask, value, _FLOATS(start))
+                code.store(join(Vector(code, code.load(slot)), Vector(code, value)).value, slot)
+        totals = [Vector(code, code.load(slot)) for slot in slots]
         for level in range(LANES.bit_length() - 1):
-            total = join(total, total.shuffled([lane ^ 1 << level for lane in range(LANES)]))
-        return total
+            partners = [lane ^ 1 << level for lane in range(LANES)]
+            totals = [join(total, total.shuffled(partners)) for total in totals]
+        return totals
 
     def as_float(self) -> Vector:
         return Vector(self.code, self.code.sitofp(_spread(self.code, self.value), _FLOATS))

@@ -15,10 +15,8 @@ def round_image(
 
     Its own scales and bias are the layer's, with the step put in and zero's level taken out.
     """
-    highest, depth = (
-        (height * line).fold(term, Vector.by_bits_at_least)
-        for term in (x.__getitem__, lambda at: -x[at])
-    )
+    sides = x.__getitem__, lambda at: -x[at]
+    highest, depth = (height * line).folds(sides, Vector.by_bits_at_least)
     step = ((highest + depth) / 254).at_least(TINY)
     per_step = 1 / step
     zero = (depth * per_step + 0.49).rounded()
