@@ -206,3 +206,27 @@ def test_rounding_to_bytes_does_not_hide_a_broken_number(shape, value):
     x.view(-1)[5] = value
 
     assert not Int8().forward(layer, x.shape, x.dtype)(x)[0].isfinite().any()
+
+
+def test_code_that_relies_on_strides_gets_those_of_the_trace():
+    def windows(x):
+        pooled = F.max_pool2d(x, 2)
+        first = torch.cat([x, x.sin()], 1)
+        second = torch.cat([first, first.cos()], 1)
+        views = (each[1:].as_strided((3, 4), (5, 1)) for each in (pooled, first))
+        return sum(views) + second.sum()
+
+    def writes(x):
+        pooled = F.max_pool2d(x, 2).sin()
+        pooled.view(2, -1)[:, :5] *= 2
+        return pooled
+
+    compare(windows, drawn(2, 3, 6, 6), atol=1e-3)
+    compare(writes, drawn(2, 3, 6, 6))
+
+
+@pytest.mark.parametrize("shape", [(0, 40), (0, 40, 3, 3)])
+def test_an_integer_layer_takes_an_empty_batch(shape):
+    layer, x = Layer(drawn(9, *shape[1:])), drawn(*shape)
+
+    assert Int8().forward(layer, x.shape, x.dtype)(x).shape == layer(x).shape

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.cuda import jiterator
 from torch.fx import Graph, Node
 
-from lpaa.engine.graphs import apply_rules, is_relu_mask, sole_source, substitute
+from lpaa.engine.graphs import apply_rules, sole_source, substitute
 from lpaa.engine.layers import Affine, Layer
 from lpaa.engine.lower import Kernel, Kernels
 from lpaa.engine.program import Program
@@ -65,12 +65,17 @@ class CuDNN(Kernels):
 
 def _fuse_pair(node: Node) -> None:
     """Elementwise operations wait on memory, so two in one pass take little more than one."""
-    if is_relu_mask(node):
+    if _is_relu_mask(node):
         _fuse_sum_and_mask(node)
     elif node.target is aten.relu.default:
         _fuse_affine_and_relu(node)
     elif node.target is aten.add.Tensor and not node.kwargs:
         _fuse_mask_and_sum(node)
+
+
+def _is_relu_mask(node: Node) -> bool:
+    """Whether this is a ReLU's backward pass: the gradient where the output is positive."""
+    return node.target is aten.threshold_backward.default and not node.args[2]
 
 
 def _fuse_sum_and_mask(mask: Node) -> None:
@@ -92,7 +97,7 @@ def _fuse_affine_and_relu(relu: Node) -> None:
 def _fuse_mask_and_sum(total: Node) -> None:
     for at in (0, 1):
         mask, other = sole_source(total, at), total.args[1 - at]
-        if mask and is_relu_mask(mask) and isinstance(other, Node):
+        if mask and _is_relu_mask(mask) and isinstance(other, Node):
             substitute(total, _fused("z > T(0) ? T(x + y) : x"), other, *mask.args[:2])
             return
 

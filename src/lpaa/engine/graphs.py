@@ -17,11 +17,6 @@ def is_movable(node: Node) -> bool:
     return not any(value_of(each).memory.mutated for each in touched if "value" in each.meta)
 
 
-def is_relu_mask(node: Node) -> bool:
-    """Whether this is a ReLU's backward pass: the gradient where the output is positive."""
-    return node.target is torch.ops.aten.threshold_backward.default and not node.args[2]
-
-
 def apply_rules(nodes: Iterable[Node], *rules: Callable[[Node], object]) -> None:
     """Offer each movable node to the rules, until one returns true."""
     for node in list(nodes):

@@ -7,12 +7,13 @@ the tensor at hand, which is one image's, so nothing is calibrated and no image 
 import math
 import threading
 from collections.abc import Hashable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from itertools import pairwise
 
 import torch
 from torch import Tensor
 
+from lpaa.engine.jit import FLOATS
 from lpaa.engine.layers import Layer
 from lpaa.engine.lower import Kernel
 from lpaa.engine.onednn import OneDNN
@@ -21,13 +22,17 @@ from lpaa.engine.rounding import TINY, restore_rows, round_image, round_rows
 onednn = torch.ops.onednn
 
 
+@dataclass(frozen=True)
 class Int8(OneDNN):
+    weight_levels: int = 63
+    """To each side of zero. More than 63 needs VNNI."""
+
     takes_sums = False  # they join the elementwise pass that follows
 
     def forward(self, layer: Layer, shape: torch.Size, dtype: torch.dtype) -> Kernel:
         if not _gains(layer, shape, dtype):
             return super().forward(layer, shape, dtype)
-        levels = 126 if dtype == torch.bfloat16 else 63  # a CPU with bfloat16 has VNNI
+        levels = self.weight_levels
         if not layer.is_convolution:
             return _product(layer, shape, levels)
         if layer.weight.shape[2:] != (1, 1) or layer.padding != (0, 0) or layer.stride == (1, 1):
@@ -44,7 +49,8 @@ def _gains(layer: Layer, shape: torch.Size, dtype: torch.dtype) -> bool:
     # Thin layers include the two that read the image and write the logits.
     if inputs < 32 or outputs // layer.groups < 8 or shape.numel() == shape[1]:
         return False
-    if layer.is_convolution and shape[0] > 1:  # tiles or crops, which would share one scale
+    # A model's own tiles or crops would share one scale.
+    if (layer.is_convolution and shape[0] > 1) or shape.numel() == 0 or dtype not in FLOATS:
         return False
     # bfloat16 is half way there already.
     return dtype == torch.float32 or layer.weight.numel() // shape[1] >= 64

@@ -106,13 +106,10 @@ class Index:
     code: ir.IRBuilder
     value: ir.Value
 
-    def like(self, number: int) -> "Index":
-        return Index(self.code, _INDEX(number))
-
-    def within(self, size: int) -> "Index":
+    def within(self, size: "Index") -> "Index":
         """The nearest number from 0 to size - 1."""
         value = self.value
-        for relation, bound in (("<", _INDEX(0)), (">", _INDEX(size - 1))):
+        for relation, bound in (("<", _INDEX(0)), (">", (size - 1).value)):
             value = self.code.select(self.code.icmp_signed(relation, value, bound), bound, value)
         return Index(self.code, value)
 

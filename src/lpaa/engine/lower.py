@@ -24,6 +24,7 @@ class Kernels:
     """Portable kernels. A device's own kernels override what they can do better."""
 
     takes_sums = True
+    """Whether its layers may be given a residual."""
 
     def layer(self, layer: Layer, shape: torch.Size, dtype: torch.dtype) -> Kernel:
         """A kernel for inputs of this shape."""

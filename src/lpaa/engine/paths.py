@@ -31,9 +31,11 @@ class Path:
         if self.integer_backward if backward else self.integer_forward:
             if device.type != "cpu" or not _is_x86():
                 raise Unsupported("it needs an x86 CPU")
-            if self.dtype == torch.bfloat16 and not _cpu_has_bf16():
+            if self.dtype != torch.bfloat16:
+                return Int8()
+            if not _cpu_has_bf16():
                 raise Unsupported("it needs a CPU with bfloat16")
-            return Int8()
+            return Int8(weight_levels=126)  # such a CPU has VNNI
         if device.type == "cuda" and torch.version.cuda and torch.backends.cudnn.enabled:
             return CuDNN()
         if device.type == "cpu" and _is_x86() and (self.dtype != torch.bfloat16 or _cpu_has_bf16()):

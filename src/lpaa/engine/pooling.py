@@ -1,7 +1,7 @@
 """Max pooling and its backward pass, in compiled loops over channels-last images."""
 
 import operator
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import product
 from typing import Any
@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.fx import Node
 
 from lpaa.engine.graphs import is_movable, substitute
-from lpaa.engine.jit import FLOATS, Index, Pointer, kernel
+from lpaa.engine.jit import FLOATS, Index, Lanes, Pointer, kernel
 from lpaa.engine.layers import Pair, pairs
 from lpaa.engine.trace import value_of
 
@@ -37,9 +37,9 @@ def compile_pooling(node: Node) -> bool:
         return False
     if window[0] * window[1] > _LARGEST_WINDOW or len(places.users) > 1 or not is_movable(forward):
         return False
-    pool = MaxPool(window, stride, padding, source.shape, value_of(places).shape)
-    substitute(forward, pool.forward, x)
-    substitute(node, pool.backward, gradient, places)
+    pool = MaxPool(window, stride, padding)
+    substitute(forward, pool.forward, x, tuple(value_of(places).shape))
+    substitute(node, pool.backward, gradient, places, tuple(source.shape))
     return True
 
 
@@ -48,59 +48,57 @@ class MaxPool:
     window: Pair
     stride: Pair
     padding: Pair
-    before: torch.Size
-    after: torch.Size
 
-    def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
+    def forward(self, x: Tensor, shape: Sequence[int]) -> tuple[Tensor, Tensor]:
         """The greatest of each window, and its number there."""
-        out, taps = _empty(self.after, x.dtype), _empty(self.after, torch.bfloat16)
-        _forward(self, x.contiguous(memory_format=torch.channels_last), out, taps, len(x))
+        x = x.contiguous(memory_format=torch.channels_last)
+        out, taps = _empty(shape, x.dtype), _empty(shape, torch.bfloat16)
+        _forward(self, x, out, taps, *x.shape, *shape[2:])
         return out, taps
 
-    def backward(self, gradient: Tensor, taps: Tensor) -> Tensor:
-        out = _empty(self.before, gradient.dtype).zero_()
+    def backward(self, gradient: Tensor, taps: Tensor, shape: Sequence[int]) -> Tensor:
         gradient = gradient.contiguous(memory_format=torch.channels_last)
-        _backward(self, out, gradient, taps, len(out))
+        out = _empty(shape, gradient.dtype).zero_()
+        _backward(self, out, gradient, taps, *shape, *gradient.shape[2:])
         return out
 
-    def windows(self, images: Index) -> Iterator[tuple[Index, list[Index]]]:
-        """Each output pixel's offset, and its window's. Past the border, those repeat the edge."""
-        (_, channels, height, width), (rows, columns) = self.before, self.after[2:]
+    def windows(self, *sizes: Index) -> Iterator[tuple[Lanes, Index, list[Index]]]:
+        """Some channels, their output pixel's offset, and the offsets of its window."""
+        images, channels, height, width, rows, columns = sizes
         for image in images:
-            for row in images.like(rows):
-                for column in images.like(columns):
-                    down, across = (
-                        [
-                            (at * self.stride[axis] + tap - self.padding[axis]).within(size)
-                            for tap in range(self.window[axis])
-                        ]
-                        for axis, at, size in ((0, row, height), (1, column, width))
-                    )
-                    pixels = [(image * height + y) * width + x for y, x in product(down, across)]
-                    pixel = (image * rows + row) * columns + column
-                    yield pixel * channels, [each * channels for each in pixels]
+            for row in rows:
+                for column in columns:
+                    taps = product(self._taps(0, row, height), self._taps(1, column, width))
+                    window = [((image * height + y) * width + x) * channels for y, x in taps]
+                    pixel = ((image * rows + row) * columns + column) * channels
+                    for at in channels.lanes():
+                        yield at, pixel, window
+
+    def _taps(self, axis: int, position: Index, size: Index) -> list[Index]:
+        """Past the border they repeat the edge, which changes no maximum."""
+        first = position * self.stride[axis] - self.padding[axis]
+        return [(first + tap).within(size) for tap in range(self.window[axis])]
 
 
-def _empty(shape: torch.Size, dtype: torch.dtype) -> Tensor:
+def _empty(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
     return torch.empty(shape, dtype=dtype, device="cpu", memory_format=torch.channels_last)
 
 
 @kernel
-def _forward(pool: MaxPool, x: Pointer, out: Pointer, taps: Pointer, images: Index) -> None:
-    for pixel, window in pool.windows(images):
-        for at in images.like(pool.before[1]).lanes():
-            first, *others = ((x + offset)[at] for offset in window)
-            best, chosen = first, first.like(0)
-            for tap, value in enumerate(others, 1):
-                chosen = value.choose("==", value, value.choose(">", best, tap, chosen), tap)
-                best = value.choose("==", value, best.at_least(value), value)  # NaN wins
-            (out + pixel)[at], (taps + pixel)[at] = best, chosen
+def _forward(pool: MaxPool, x: Pointer, out: Pointer, taps: Pointer, *sizes: Index) -> None:
+    for at, pixel, window in pool.windows(*sizes):
+        best, *others = ((x + offset)[at] for offset in window)
+        chosen = best.like(0)
+        for tap, value in enumerate(others, 1):
+            # NaN, which does not equal itself, wins.
+            chosen = value.choose("==", value, value.choose(">", best, tap, chosen), tap)
+            best = value.choose("==", value, best.at_least(value), value)
+        (out + pixel)[at], (taps + pixel)[at] = best, chosen
 
 
 @kernel
-def _backward(pool: MaxPool, out: Pointer, gradient: Pointer, taps: Pointer, images: Index) -> None:
-    for pixel, window in pool.windows(images):
-        for at in images.like(pool.before[1]).lanes():
-            arriving, chosen = (gradient + pixel)[at], (taps + pixel)[at]
-            for tap, offset in enumerate(window):
-                (out + offset)[at] += chosen.choose("==", tap, arriving, 0)
+def _backward(pool: MaxPool, out: Pointer, gradient: Pointer, taps: Pointer, *sizes: Index) -> None:
+    for at, pixel, window in pool.windows(*sizes):
+        arriving, chosen = (gradient + pixel)[at], (taps + pixel)[at]
+        for tap, offset in enumerate(window):
+            (out + offset)[at] += chosen.choose("==", tap, arriving, 0)

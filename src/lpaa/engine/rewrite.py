@@ -25,11 +25,34 @@ aten = torch.ops.aten
 
 def rewrite(graph: Graph) -> None:
     remove_dead_code(graph)
+    _pin_layouts(graph)
     # From the end: batch norm's backward pass reads statistics that its forward pass returns.
     apply_rules(reversed(graph.nodes), _recognise)
     apply_rules(graph.nodes, _fold_affine)
     apply_rules(graph.nodes, _fold_factor, _merge_twin)
     apply_rules(graph.nodes, _shorten_views)
+
+
+def _pin_layouts(graph: Graph) -> None:
+    """Kernels choose their results' strides. Where code relies on the traced ones, restore them."""
+    valued = [node for node in graph.nodes if "value" in node.meta]
+    by_strides = aten.as_strided.default, aten.as_strided_scatter.default
+    readers = [node for node in valued if node.target in by_strides]
+    relied_on = {id(value_of(node.all_input_nodes[0]).memory) for node in readers}
+    owners = {id(value_of(node).memory): node for node in reversed(valued)}
+    for key, owner in owners.items():
+        if owner.op == "call_function" and (key in relied_on or value_of(owner).memory.mutated):
+            with graph.inserting_after(owner):
+                pinned = graph.call_function(_with_strides)
+            owner.replace_all_uses_with(pinned, propagate_meta=True)
+            pinned.args = owner, value_of(owner).strides
+            value_of(owner).memory.views += 1
+
+
+def _with_strides(x: Tensor, strides: tuple[int, ...]) -> Tensor:
+    if x.stride() == strides and not x.storage_offset():
+        return x
+    return x.new_empty_strided(x.shape, strides).copy_(x)
 
 
 def _recognise(node: Node) -> bool:

@@ -25,11 +25,8 @@ def compile_rows(node: Node) -> bool:
     is_last = node.args[position] in (-1, len(first.shape) - 1, list(first.shape[-1:]))
     if not (is_last and first.dtype in FLOATS and first.shape.numel() > 1):
         return False
-    if operation is _layer_norm_backward and node.args[-1] != [
-        True,
-        False,
-        False,
-    ]:  # weights that vary
+    # The loop gives no gradient for weights that vary.
+    if operation is _layer_norm_backward and node.args[-1] != [True, False, False]:
         return False
     substitute(node, operation, *node.args)
     return True
