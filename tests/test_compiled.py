@@ -83,10 +83,16 @@ def test_a_row_is_rounded_as_pytorch_does_and_nothing_past_it_is_written(dtype, 
         (F.gelu, aten.gelu_backward.default),
         (F.silu, aten.silu_backward.default),
         (torch.sigmoid, aten.sigmoid.default),
+        (F.relu6, aten.hardtanh_backward.default),
+        (F.hardtanh, aten.hardtanh.default),
+        (F.hardswish, aten.hardswish_backward.default),
+        (lambda x: F.hardswish(x * 1, inplace=True), aten.hardswish.default),
     ],
 )
 def test_activations_match_over_their_whole_range(function, operation):
-    extremes = torch.tensor([0, 1e-30, 87.5, -87.5, 100, -100, 1e15, -1e15, math.nan])
+    extremes = torch.tensor(
+        [0, 1, -1, 3, -3, 6, 1e-30, 87.5, -87.5, 100, -100, 1e15, -1e15, math.nan]
+    )
 
     compare(function, torch.cat([torch.linspace(-9, 9, 1001), extremes]), replaces=[operation])
 

@@ -23,6 +23,7 @@ DEVICES = [
     pytest.param("mps", marks=pytest.mark.mps),
 ]
 needs_x86 = pytest.mark.skipif(not paths._is_x86(), reason="integer kernels need an x86 CPU")
+needs_vnni = pytest.mark.skipif(not paths._cpu_has_vnni(), reason="needs a CPU with VNNI")
 ARCHITECTURES = {
     "resnet10t": {},
     "resnext50_32x4d": {"layers": (1, 1, 1, 1)},
@@ -70,7 +71,9 @@ def test_bf16_is_close(name, device):
 
 
 @needs_x86
-@pytest.mark.parametrize("name", ["resnet10t", "convnext_atto", "vit_tiny_patch16_224"])
+@pytest.mark.parametrize(
+    "name", ["resnet10t", "resnext50_32x4d", "convnext_atto", "vit_tiny_patch16_224"]
+)
 def test_integers_are_close(name):
     assert 1e-3 < errors(architecture(name), "int8-backward").max() < 0.1
     assert 1e-3 < errors(architecture(name), "int8").max() < 0.5
@@ -84,6 +87,45 @@ def test_bf16_with_integer_layers_is_close(name, monkeypatch):
 
     assert 0 < (errors(architecture(name), "bf16-int8") - in_bf16).abs().max() < 0.05
     assert in_bf16.mean() < errors(architecture(name), "int8-mixed").mean() < 0.5
+
+
+@needs_vnni
+@pytest.mark.parametrize("name", ARCHITECTURES)
+def test_without_bf16_instructions_floats_are_multiplied_in_float32(name, monkeypatch, capfd):
+    monkeypatch.setattr(paths, "_cpu_has_bf16", lambda: False)
+    model, (images, labels) = architecture(name), small_batch(1, (3, 64, 64), dtype=torch.float32)
+    assert 1e-3 < errors(model, "int8-mixed").max() < 0.5
+    engine = Engine(model, lpaa.Objective(), images.shape[1:], workload=0, precision="int8-mixed")
+
+    with torch.backends.mkldnn.verbose(torch.backends.mkldnn.VERBOSE_ON):
+        engine.evaluate(images, labels)
+
+    calls = [line for line in capfd.readouterr().out.splitlines() if ",exec," in line]
+    assert any("src:u8" in call and "dst:bf16" in call for call in calls)
+    assert not any("wei:bf16" in call for call in calls)
+
+
+@needs_x86
+@pytest.mark.parametrize(
+    ("bf16", "vnni", "expected"),
+    [
+        (True, True, ["int8-mixed", "bf16-int8", "bf16", "fused"]),
+        (False, True, ["int8-mixed", "int8-backward", "fused"]),
+        (False, False, ["int8", "int8-backward", "fused"]),
+    ],
+)
+def test_each_kind_of_cpu_tries_only_what_it_has_instructions_for(
+    bf16, vnni, expected, monkeypatch
+):
+    monkeypatch.setattr(paths, "_cpu_has_bf16", lambda: bf16)
+    monkeypatch.setattr(paths, "_cpu_has_vnni", lambda: vnni)
+    monkeypatch.setattr(torch.cpu, "_is_amx_tile_supported", lambda: False)
+    tried = [paths.first_path("auto", torch.device("cpu"), torch.Size((3, 224, 224)), 100)]
+
+    while path := paths.next_path(tried[-1]):
+        tried.append(path)
+
+    assert [path.name for path in tried] == expected
 
 
 @pytest.mark.parametrize("written", [None, 0, 1])
@@ -105,6 +147,7 @@ def test_a_growing_concatenation_is_reused_unless_something_wrote_to_it(written)
     [
         ("fused", "cpu", 1e-4),
         pytest.param("int8", "cpu", 0.25, marks=needs_x86),
+        pytest.param("int8-mixed", "cpu", 0.25, marks=needs_vnni),
         pytest.param("bf16", "cuda", 0.15, marks=pytest.mark.cuda),
     ],
 )

@@ -158,7 +158,7 @@ class Engine:
         if self._path is None:
             raise reason
         left = self._path.name
-        self._path, self._surrogate = paths.PATHS.get(self._path.fallback), None
+        self._path, self._surrogate = paths.next_path(self._path), None
         level = logging.WARNING if left == self._asked_for else logging.INFO
         log.log(level, "Not using %s for this model: %s. Trying %s.", left, reason, self.precision)
 

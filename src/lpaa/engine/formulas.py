@@ -48,6 +48,18 @@ def _silu_backward(gradient: Vector, x: Vector) -> Vector:
     return gradient * gate * (1 + x * (1 - gate))
 
 
+def _hardtanh(x: Vector, low: float = -1, high: float = 1) -> Vector:
+    return x.choose(">", high, high, x.at_least(low))
+
+
+def _hardtanh_backward(gradient: Vector, x: Vector, low: float, high: float) -> Vector:
+    return x.choose("<=", low, 0, x.choose(">=", high, 0, gradient))
+
+
+def _hardswish_backward(gradient: Vector, x: Vector) -> Vector:
+    return x.choose("<=", -3, 0, x.choose("<", 3, gradient * (x * (1 / 3) + 0.5), gradient))
+
+
 FORMULAS: dict[Any, Callable[..., Vector]] = {
     aten.add.Tensor: operator.add,
     aten.sub.Tensor: operator.sub,
@@ -61,4 +73,8 @@ FORMULAS: dict[Any, Callable[..., Vector]] = {
     aten.gelu_backward.default: _gelu_backward,
     aten.silu.default: lambda x: x * _sigmoid(x),
     aten.silu_backward.default: _silu_backward,
+    aten.hardtanh.default: _hardtanh,
+    aten.hardtanh_backward.default: _hardtanh_backward,
+    aten.hardswish.default: lambda x: x * _hardtanh(x + 3, 0, 6) / 6,
+    aten.hardswish_backward.default: _hardswish_backward,
 }

@@ -45,9 +45,8 @@ class Int8(OneDNN):
 
 def _gains(layer: Layer, shape: torch.Size, dtype: torch.dtype) -> bool:
     """Whether faster products repay the rounding of this layer's input."""
-    outputs, inputs = layer.weight.shape[:2]
     # Thin layers include the two that read the image and write the logits.
-    if inputs < 32 or outputs // layer.groups < 8 or shape.numel() == shape[1]:
+    if shape[1] < 32 or len(layer.weight) // layer.groups < 8 or shape.numel() == shape[1]:
         return False
     # A model's own tiles or crops would share one scale.
     if (layer.is_convolution and shape[0] > 1) or shape.numel() == 0 or dtype not in FLOATS:

@@ -33,10 +33,12 @@ class Kernels:
         if self.prefers_phases(layer) and (phases := by_phase(layer)):
             stacked, interleave, relu = self.forward(phases[0], shape, dtype), phases[1], layer.relu
             return lambda x, residual=None: finish(interleave(stacked(x)), residual, relu)
-        return layer.to(dtype) if layer.backward_to else self.forward(layer, shape, dtype)
+        return (self.transposed if layer.backward_to else self.forward)(layer, shape, dtype)
 
     def forward(self, layer: Layer, shape: torch.Size, dtype: torch.dtype) -> Kernel:
         return layer.to(dtype)
+
+    transposed = forward
 
     def prefers_phases(self, layer: Layer) -> bool:
         # Transposed kernels waste their vector width on an image's three channels.

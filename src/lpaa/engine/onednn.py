@@ -1,31 +1,60 @@
 """Floating-point CPU kernels: weights packed once, with bias, sum and ReLU fused in."""
 
+from collections.abc import Callable
+from dataclasses import dataclass
+
 import torch
 from torch import Tensor
-from torch.fx import Graph
+from torch.fx import Graph, Node
 
 from lpaa.engine.concatenation import join_in_place
 from lpaa.engine.elementwise import fuse_elementwise
-from lpaa.engine.graphs import apply_rules
+from lpaa.engine.graphs import apply_rules, substitute
 from lpaa.engine.layers import Layer, finish
 from lpaa.engine.lower import Kernel, Kernels
 from lpaa.engine.pooling import compile_pooling
 from lpaa.engine.rowwise import compile_rows
+from lpaa.engine.trace import value_of
 
 mkldnn = torch.ops.mkldnn
 
 
+@dataclass(frozen=True)
 class OneDNN(Kernels):
+    widens: bool = False
+    """Whether to multiply bfloat16 tensors in float32, for a CPU that could only emulate it."""
+
     def prefers_phases(self, layer: Layer) -> bool:
         return layer.groups == 1
 
     def forward(self, layer: Layer, shape: torch.Size, dtype: torch.dtype) -> Kernel:
-        layer = layer.to(dtype)
-        return (_convolution if layer.is_convolution else _product)(layer, shape)
+        build = _convolution if layer.is_convolution else _product
+        return self._in_floats(lambda typed: build(typed, shape), layer, dtype)
+
+    def transposed(self, layer: Layer, shape: torch.Size, dtype: torch.dtype) -> Kernel:
+        return self._in_floats(lambda typed: typed, layer, dtype)
+
+    def _in_floats(
+        self, build: Callable[[Layer], Kernel], layer: Layer, dtype: torch.dtype
+    ) -> Kernel:
+        if self.widens and dtype == torch.bfloat16:
+            return _widened(build(layer.to(torch.float32)))
+        return build(layer.to(dtype))
 
     def improve(self, graph: Graph) -> None:
         apply_rules(reversed(graph.nodes), join_in_place)
         apply_rules(reversed(graph.nodes), fuse_elementwise, compile_rows, compile_pooling)
+        if self.widens:
+            apply_rules(graph.nodes, _widen_batched_product)
+
+
+def _widened(kernel: Kernel) -> Kernel:
+    return lambda *inputs: kernel(*[each.float() for each in inputs]).bfloat16()
+
+
+def _widen_batched_product(node: Node) -> None:
+    if node.target is torch.ops.aten.bmm.default and value_of(node).dtype == torch.bfloat16:
+        substitute(node, _widened(torch.bmm), *node.args)
 
 
 def _convolution(layer: Layer, shape: torch.Size) -> Kernel:

@@ -33,9 +33,11 @@ class Path:
                 raise Unsupported("it needs an x86 CPU")
             if self.dtype != torch.bfloat16:
                 return Int8()
-            if not _cpu_has_bf16():
-                raise Unsupported("it needs a CPU with bfloat16")
-            return Int8(weight_levels=126)  # such a CPU has VNNI
+            if not (_cpu_has_bf16() or (self.integer_forward and _cpu_has_vnni())):
+                raise Unsupported(
+                    f"it needs a CPU with {'VNNI' if self.integer_forward else 'bfloat16'}"
+                )
+            return Int8(widens=not _cpu_has_bf16(), weight_levels=126)
         if device.type == "cuda" and torch.version.cuda and torch.backends.cudnn.enabled:
             return CuDNN()
         if device.type == "cpu" and _is_x86() and (self.dtype != torch.bfloat16 or _cpu_has_bf16()):
@@ -72,6 +74,13 @@ def first_path(
     return PATHS.get(_best_precision(device, shape, workload) if precision == "auto" else precision)
 
 
+def next_path(path: Path) -> Path | None:
+    """What to try once this one has failed, or None for the exact one."""
+    if path.fallback == "bf16-int8" and not _cpu_has_bf16():
+        return PATHS["int8-backward"]
+    return PATHS.get(path.fallback)
+
+
 def _best_precision(device: torch.device, shape: torch.Size, workload: int) -> str:
     # Below these many gradients, building and checking a path takes longer than it saves.
     if workload < (32 if device.type == "cpu" else 1000):
@@ -84,7 +93,7 @@ def _best_precision(device: torch.device, shape: torch.Size, workload: int) -> s
             has_amx = torch.cpu._is_amx_tile_supported()
             return "int8-mixed" if is_large(shape) and not has_amx else "bf16"
         if is_large(shape):
-            return "int8"
+            return "int8-mixed" if _cpu_has_vnni() else "int8"
     return "fused"
 
 
@@ -98,6 +107,11 @@ def _cpu_has_bf16() -> bool:
     return bool(
         torch.cpu._is_avx512_bf16_supported() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
     )
+
+
+def _cpu_has_vnni() -> bool:
+    # Only with AVX-512, and unless told not to use it, does oneDNN write bfloat16.
+    return bool(torch.cpu._is_vnni_supported() and torch.ops.mkldnn._is_mkldnn_bf16_supported())
 
 
 def _usual_images_in(count: int, shape: torch.Size) -> int:

@@ -170,7 +170,9 @@ def _pure_twin(func: Any, args: Any) -> Any:
     """`relu` for `relu_`, and so on, where the two give the same result."""
     name = func.overloadpacket.__name__
     twin = getattr(getattr(aten, name.removesuffix("_"), None), func._overloadname, None)
-    if twin is None or twin._schema.is_mutable or torch.Tag.pointwise not in twin.tags:
+    if twin is None or twin._schema.is_mutable:
+        return None
+    if torch.Tag.pointwise not in twin.tags and twin is not aten.hardswish.default:  # untagged
         return None
     return twin if len({tensor.dtype for tensor in _tensors_in(args)}) == 1 else None
 
