@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 from lpaa.engine import paths
 from lpaa.engine.concatenation import GrowingConcatenation
 from lpaa.engine.elementwise import Elementwise
+from lpaa.engine.formulas import BFLOAT16_FORMULAS
 from lpaa.engine.int8 import Int8
 from lpaa.engine.jit import kernel
 from lpaa.engine.layers import Layer
@@ -128,6 +129,15 @@ def test_bfloat16_is_rounded_once_for_a_whole_term():
     term = Elementwise((lambda a, b: a * b + a, None, None), x.shape, x.dtype)
 
     assert torch.equal(term(x, y), (x.double() * y + x).bfloat16())
+
+
+def test_bfloat16s_rough_gelu_is_right_to_a_thousandth():
+    x = torch.cat([torch.linspace(-9, 9, 2001), torch.tensor([-1e15, 1e15, math.nan])])
+
+    for operation, inputs in (aten.gelu, [x]), (aten.gelu_backward, [torch.ones_like(x), x]):
+        term = BFLOAT16_FORMULAS[operation.default], *[None] * len(inputs)
+        found = Elementwise(term, x.shape, x.dtype)(*inputs)
+        torch.testing.assert_close(found, operation(*inputs), atol=1e-3, rtol=1e-4, equal_nan=True)
 
 
 @given(widths)

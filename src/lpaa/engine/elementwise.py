@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from lpaa.engine.formulas import FORMULAS
+from lpaa.engine.formulas import BFLOAT16_FORMULAS, FORMULAS
 from lpaa.engine.graphs import is_spare, sole_source, substitute
 from lpaa.engine.jit import FLOATS, LANES, Index, Pointer, Vector, kernel
 from lpaa.engine.layers import Affine
@@ -39,7 +39,8 @@ def fuse_elementwise(node: Node) -> bool:
             for at, argument in enumerate(each.args)
         ]
         if not isinstance(affine := each.target, Affine):
-            return FORMULAS[each.target], *terms
+            is_bfloat16 = value_of(each).dtype == torch.bfloat16
+            return (BFLOAT16_FORMULAS if is_bfloat16 else FORMULAS)[each.target], *terms
         width, shift = value_of(each).shape[-1], affine.shift
         scaled = operator.mul, *terms, operand(_by_channel(affine.scale, width))
         return (
