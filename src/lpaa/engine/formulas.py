@@ -53,13 +53,12 @@ def _silu_backward(gradient: Vector, x: Vector) -> Vector:
 def _rough_step(exact: Callable[[float], float]) -> Callable[[Vector], Vector]:
     """A polynomial for a curve that is symmetric about (0, 1/2), and flat beyond ±4."""
     slope = np.vectorize(lambda square: (exact(square**0.5) - 0.5) / square**0.5)
-    terms = np.polynomial.Chebyshev.interpolate(slope, 8, [0, 16]).convert(
-        kind=np.polynomial.Polynomial
-    )
+    fit = np.polynomial.Chebyshev.interpolate(slope, 8, [0, 16])
+    terms = list(np.polynomial.Polynomial.cast(fit).coef.astype(float))
 
     def step(x: Vector) -> Vector:
         x = _hardtanh(x, -4, 4)
-        return x * _polynomial(x * x, terms.coef.tolist()) + 0.5
+        return x * _polynomial(x * x, terms) + 0.5
 
     return step
 
