@@ -58,6 +58,7 @@ def _speed(section: Section) -> str:
         rows.append([
             model + " (random weights)" * result["random_weights"], f"`{result['path']}`",
             f"{own:.3g}", *(f"{ms[key]:.3g} (**{ms[key] / own:.1f}×**)" for key in peers),
+            *(["{0:.1f}–{2:.1f}×".format(*result["ratios"])] if on_cpu else []),
             f"{ms['limit'] / own:.0%}",
             *([f"{ms['plain'] / ms['integer_kernels']:.1f}×"] if on_cpu else []),
             f"{result['outside_model']:.0%}",
@@ -67,6 +68,7 @@ def _speed(section: Section) -> str:
         "Path",
         "lpaa, ms",
         *peers.values(),
+        *["Rounds, to the plain loop"] * on_cpu,
         "Of the limit",
         *["Ceiling"] * on_cpu,
         "Outside the model",

@@ -22,7 +22,7 @@ MODELS = {
     "Swin-T": "swin_tiny_patch4_window7_224.ms_in1k",
     "ViT-B": "vit_base_patch16_224.augreg2_in21k_ft_in1k",
 }
-_SHORTENED = {"steps": 2, "gmi_steps": 1, "lpapi_steps": 1}
+_SHORTENED = {"steps": 1, "gmi_steps": 1, "lpapi_steps": 1}
 
 
 def load(name: str, device: torch.device, random_weights: bool) -> nn.Module:
@@ -38,18 +38,20 @@ def measure(name: str, data: Dataset, device: torch.device, random_weights: bool
     model, on_gpu = load(name, device, random_weights), device.type == "cuda"
     images, labels = data[:4].images().to(device), data[:4].labels.to(device)
     attack = lpaa.LPAA() if on_gpu else lpaa.LPAA(**_SHORTENED)
-    precision = attack.run(model, images, labels).precision
+    first_use = attack if on_gpu else lpaa.LPAA(n=4, **_SHORTENED)
+    precision = first_use.run(model, images, labels).precision
 
     # In turns, so that a slow spell of the machine falls on both.
-    calls, plain = [], []
+    rounds, gradients = [], len(images) * attack.cost
     with model_clock(device) as in_model:
-        for _ in range(2):
-            calls.append(seconds(lambda: attack(model, images, labels)))
-            plain.append(peers.plain_loop(model, images, labels))
-        outside = 1 - in_model() / sum(calls)
+        for _ in range(3):
+            own = seconds(lambda: attack(model, images, labels)) / gradients
+            rounds.append((own, peers.plain_loop(model, images, labels)))
+        outside = 1 - in_model() / gradients / sum(own for own, _ in rounds)
+    rounds.sort(key=lambda pair: pair[1] / pair[0])
     times = {
-        "lpaa": min(calls) / (len(images) * attack.cost),
-        "plain": min(plain),
+        "lpaa": rounds[1][0],
+        "plain": rounds[1][1],
         "torchattack": peers.torchattack_mifgsm(model, images, labels),
         "limit": fastest_possible(model, images[0], precision),
     }
@@ -60,6 +62,7 @@ def measure(name: str, data: Dataset, device: torch.device, random_weights: bool
     return {
         "path": precision,
         "random_weights": random_weights,
+        "ratios": [round(plain / own, 2) for own, plain in rounds],
         "outside_model": round(outside, 3),
         "ms": {key: round(1000 * value, 4) for key, value in times.items()},
     }

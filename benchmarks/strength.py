@@ -14,6 +14,7 @@ from lpaa.bench.predict import predict
 from lpaa.bench.statistics import mean_rate
 from lpaa.data.dataset import Dataset
 from lpaa.data.run_folder import RunFolder
+from lpaa.models.inspected import Inspected
 
 TARGETS = ("ResNet-18", "ResNeXt-50", "ViT-B", "Swin-T")
 _load = cache(lpaa.load_model)
@@ -23,8 +24,9 @@ def default_paths(device: torch.device) -> list[str]:
     """The exact path, and each path that rounds and that `auto` can end on."""
     if device.type == "cuda":
         return ["fp32", "bf16"]
-    halves = ["int8-mixed", "bf16-int8", "bf16"] if torch.cpu._is_avx512_bf16_supported() else []
-    return ["fp32", *halves, "int8", "int8-backward"]
+    mixed = ["int8-mixed"] if torch.cpu._is_vnni_supported() else []
+    halves = ["bf16-int8", "bf16"] if torch.cpu._is_avx512_bf16_supported() else []
+    return ["fp32", *mixed, *halves, "int8", "int8-backward"]
 
 
 def make_run(
@@ -47,7 +49,9 @@ def _targets(run: RunFolder) -> list[str]:
 
 @cache
 def _predictions(target: str, files: tuple[Path, ...], device: torch.device) -> NDArray[np.int64]:
-    return predict(_load(MODELS[target], device), files).classes
+    model = Inspected(_load(MODELS[target], device), (224, 224))
+    with model.tuned_for(len(files)):
+        return predict(model, files).classes
 
 
 def outcomes(run: RunFolder, clean: RunFolder, device: torch.device) -> tuple[NDArray, NDArray]:
