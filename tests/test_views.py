@@ -17,7 +17,7 @@ from lpaa.attacks import l2t
 from lpaa.attacks.keys import Keys
 from lpaa.attacks.pool import Partners
 from lpaa.attacks.step import Draw
-from lpaa.attacks.views import basic, bsr, chains, decowa, operators, sia
+from lpaa.attacks.views import basic, bsr, chains, decowa, geometry, operators, sia
 
 MODEL = small_net()
 N, H, W = 14, 21, 27
@@ -65,6 +65,19 @@ def rotate(image, degrees, mode="bilinear", fill=None):
 
 def dct(side):
     return torch.from_numpy(scipy.fft.dct(np.eye(side), norm="ortho", axis=0))
+
+
+def test_a_gpus_dense_resampling_equals_a_cpus():
+    generator = torch.Generator().manual_seed(0)
+    taps = [
+        (torch.randint(side, shape, generator=generator), torch.rand(shape, generator=generator))
+        for side in (H, W)
+        for shape in [(N, side, 2, 2)]
+    ]
+    taps = [(at, weights.double()) for at, weights in taps]
+    dense = geometry.separable(X, *(geometry._matrices(*each) for each in taps))
+
+    assert_close(geometry.resample(X, *taps), dense)
 
 
 def test_dim():

@@ -14,7 +14,7 @@ from lpaa.attacks.samplers import Point
 from lpaa.attacks.step import Draw, Numbers, Step, on_device
 from lpaa.attacks.views import operators
 from lpaa.attacks.views.bsr import shuffle_strips
-from lpaa.attacks.views.geometry import bilinear_taps, matrices, per_point, pixels, separable
+from lpaa.attacks.views.geometry import Taps, bilinear_taps, per_point, pixels, resample
 from lpaa.attacks.views.operators import Family, apply_each
 from lpaa.errors import InputError, require_count, require_number
 
@@ -39,12 +39,12 @@ def blank_cell(points: Tensor, draw: Draw, cells: Tensor) -> Tensor:
 
 
 def crop_centre(points: Tensor, draw: Draw, share: Tensor) -> Tensor:
-    def along(side: int) -> Tensor:
+    def along(side: int) -> Taps:
         length = on_device((share * side + 1e-9).floor().clamp(min=1), points)[:, None]
         at, weights = bilinear_taps(pixels(side, points), length, side)
-        return matrices(at + ((side - length) // 2)[..., None], weights)
+        return at + ((side - length) // 2)[..., None], weights
 
-    return separable(points, along(points.shape[2]), along(points.shape[3]))
+    return resample(points, along(points.shape[2]), along(points.shape[3]))
 
 
 def shift_diagonally(points: Tensor, draw: Draw, distance: Tensor) -> Tensor:

@@ -28,7 +28,24 @@ def bilinear_taps(new_pixels: Tensor, old: float | Tensor, new: float | Tensor) 
     return torch.stack([before, after], -1), torch.stack([1 - share, share], -1)
 
 
-def matrices(at: Tensor, weights: Tensor) -> Tensor:
+def resample(points: Tensor, vertical: Taps, horizontal: Taps) -> Tensor:
+    """Along each axis, each pixel is the weighted sum of its (N, side, ...) taps."""
+    if points.device.type != "cpu":  # there, the products with zeros cost less than more calls
+        return separable(points, _matrices(*vertical), _matrices(*horizontal))
+    return _summed_rows(_summed_rows(points.mT, *horizontal).mT, *vertical)
+
+
+def _summed_rows(points: Tensor, at: Tensor, weights: Tensor) -> Tensor:
+    count, channels, height, width = points.shape
+    first_rows = torch.arange(0, count * channels * height, height, device=points.device)
+    rows = at.long().flatten(2)[:, None] + first_rows.view(count, channels, 1, 1)
+    shares = weights.flatten(2)[:, None].expand_as(rows).flatten(0, 2)
+    table = points.reshape(-1, width)
+    summed = F.embedding_bag(rows.flatten(0, 2), table, mode="sum", per_sample_weights=shares)
+    return summed.view(points.shape)
+
+
+def _matrices(at: Tensor, weights: Tensor) -> Tensor:
     """(N, side, ...) taps as (N, side, side) matrices."""
     result = weights.new_zeros(*at.shape[:2], at.shape[1])
     # One tap at a time: taps can coincide, and a GPU adds coinciding ones in any order.

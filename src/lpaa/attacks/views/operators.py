@@ -11,7 +11,7 @@ from torch import Tensor
 
 from lpaa.attacks.step import Draw, on_device
 from lpaa.attacks.views import geometry
-from lpaa.attacks.views.geometry import bilinear_taps, matrices, per_point, pixels, separable
+from lpaa.attacks.views.geometry import Taps, bilinear_taps, per_point, pixels, resample
 
 Family = Callable[[Tensor, Draw, Tensor], Tensor]
 Operator = tuple[Family, float]
@@ -80,7 +80,7 @@ def resize_pad(points: Tensor, draw: Draw, ratio: Tensor) -> Tensor:
     """
     _, size, top, left = draw.keys.on_host().uniform(4).unbind(1)
 
-    def along(side: int, place: Tensor) -> Tensor:
+    def along(side: int, place: Tensor) -> Taps:
         padded = (ratio * side).floor()
         enlarged = side + (size * (padded - side)).floor()
         lengths = torch.stack([padded, enlarged, (place * (padded - enlarged)).floor()])
@@ -89,9 +89,9 @@ def resize_pad(points: Tensor, draw: Draw, ratio: Tensor) -> Tensor:
         enlarged_at = canvas_at - offset
         inside = (enlarged_at >= 0) & (enlarged_at < enlarged)
         source_at, source_weights = bilinear_taps(enlarged_at, side, enlarged)
-        return matrices(source_at, source_weights * (canvas_weights * inside)[..., None])
+        return source_at, source_weights * (canvas_weights * inside)[..., None]
 
-    return separable(points, along(points.shape[2], top), along(points.shape[3], left))
+    return resample(points, along(points.shape[2], top), along(points.shape[3], left))
 
 
 def mix_in(points: Tensor, draw: Draw, strength: Tensor, scales: int) -> Tensor:

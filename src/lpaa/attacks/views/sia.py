@@ -11,7 +11,7 @@ from torch import Tensor
 from lpaa.attacks.keys import Keys
 from lpaa.attacks.step import Draw, Numbers, on_device
 from lpaa.attacks.views import View
-from lpaa.attacks.views.geometry import bilinear_taps, cosine_basis, matrices, separable
+from lpaa.attacks.views.geometry import Taps, bilinear_taps, cosine_basis, resample, separable
 from lpaa.errors import InputError, require_count
 
 
@@ -49,13 +49,13 @@ class _Axis:
         moved = np.where(flips, length - 1 - local, local - (rolls * length).astype(np.int64))
         return np.add(offsets + self.start[..., None], moved % length)
 
-    def resize(self, like: Tensor) -> Tensor:
+    def resize(self, like: Tensor) -> Taps:
         """Each piece to floor(0.8 * length) + 1 pixels, and back."""
         values = np.stack([self.local, self.start, self.length, self.length * 4 // 5 + 1])
         local, start, length, small = on_device(values.astype(np.float64), like)
         small_at, small_weights = bilinear_taps(local, small, length)
         at, weights = bilinear_taps(small_at, length[..., None], small[..., None])
-        return matrices(at + start[..., None, None], weights * small_weights[..., None])
+        return at + start[..., None, None], weights * small_weights[..., None]
 
     def low_pass(self, like: Tensor) -> Tensor:
         """Drop each piece's highest floor(0.4 * length) frequencies."""
@@ -138,7 +138,7 @@ def _noisy(points: Tensor, keys: Keys) -> Tensor:
 
 def _resized(points: Tensor, keys: Keys) -> Tensor:
     rows, columns = _axes(points, keys)
-    return _clipped(separable(points, rows.resize(points), columns.resize(points)))
+    return _clipped(resample(points, rows.resize(points), columns.resize(points)))
 
 
 def _low_pass(points: Tensor, keys: Keys) -> Tensor:
