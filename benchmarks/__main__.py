@@ -31,22 +31,29 @@ def _scaling(results: Results, data: Dataset, device: torch.device, options) -> 
     measure("help", scaling.help_seconds)
 
 
-def _compare(label: str, path: str, data: Dataset, device: torch.device, options) -> dict:
-    def run(label: str, path: str) -> RunFolder:
+def _compare(
+    attack: lpaa.Attack, label: str, path: str, data: Dataset, device: torch.device, options
+) -> dict:
+    def run(attack: lpaa.Attack, label: str, path: str) -> RunFolder:
         work, surrogates = options.work / label, (speed.MODELS[label],)
-        return strength.make_run(lpaa.DIM(), path, data, device, work, surrogates)
+        return strength.make_run(attack, path, data, device, work, surrogates)
 
-    return strength.compare(run(label, path), run(label, "fp32"), run("ResNet-50", "fp32"), device)
+    clean = run(lpaa.DIM(), "ResNet-50", "fp32")
+    return strength.compare(run(attack, label, path), run(attack, label, "fp32"), clean, device)
 
 
 def _paths(results: Results, data: Dataset, device: torch.device, options) -> None:
     for path in strength.default_paths(device):
-        results.measure("paths", path, _compare, "ResNet-50", path, data, device, options)
+        call = _compare, lpaa.DIM(), "ResNet-50", path, data, device, options
+        results.measure("paths", path, *call)
 
 
 def _surrogates(results: Results, data: Dataset, device: torch.device, options) -> None:
-    for label in list(speed.MODELS)[1:]:
-        results.measure("surrogates", label, _compare, label, "auto", data, device, options)
+    cases = {label: (lpaa.DIM(), label) for label in list(speed.MODELS)[1:]}
+    for label in ("ResNet-50", "ViT-B"):
+        cases[f"{label}, by Sprint"] = lpaa.get_attack("sprint", gradients=10), label
+    for name, case in cases.items():
+        results.measure("surrogates", name, _compare, *case, "auto", data, device, options)
 
 
 def _headline(results: Results, data: Dataset, device: torch.device, options) -> None:
