@@ -1,5 +1,6 @@
 """The compiled CPU loops against PyTorch's own operations."""
 
+import gc
 import math
 
 import pytest
@@ -246,3 +247,20 @@ def test_an_integer_layer_takes_an_empty_batch(shape):
     layer, x = Layer(drawn(9, *shape[1:])), drawn(*shape)
 
     assert Int8().forward(layer, x.shape, x.dtype)(x).shape == layer(x).shape
+
+
+def test_a_kernel_can_be_collected_as_after_a_modules_reload():
+    counts = torch.zeros(5)
+    for _ in range(3):
+
+        @kernel
+        def count(size, x):
+            for at in size.lanes():
+                x[at] = x[at] + 1
+
+        count(5, counts)
+        count.cycle = count
+        del count
+        gc.collect()
+
+    assert counts.tolist() == [3] * 5

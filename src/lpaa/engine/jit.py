@@ -285,7 +285,9 @@ def _compiled(function: Callable[..., None], kinds: tuple[Any, ...], count: int)
     function(*map(stand_in, kinds))
     code.ret_void()
 
-    machine, parsed = _this_cpu(), binding.parse_assembly(str(module), binding.create_context())
+    context = binding.create_context()
+    machine, parsed = _this_cpu(), binding.parse_assembly(str(module), context)
+    context.detach()  # the garbage collector could free it before the engine, which crashes
     passes = binding.create_new_module_pass_manager()
     passes.add_sroa_pass()  # keeps a fold's total in registers
     passes.run(parsed, binding.create_pass_builder(machine, binding.PipelineTuningOptions()))
