@@ -4,6 +4,7 @@ import gc
 import math
 
 import pytest
+import scipy
 import torch
 import torch.nn.functional as F
 from helpers import seeded
@@ -21,6 +22,7 @@ from lpaa.engine.lower import lower
 from lpaa.engine.onednn import OneDNN
 from lpaa.engine.program import Program
 from lpaa.engine.rewrite import rewrite
+from lpaa.engine.rounding import rotate_rows
 from lpaa.engine.trace import trace
 
 pytestmark = pytest.mark.skipif(not paths._is_x86(), reason="the loops are compiled for x86")
@@ -214,6 +216,30 @@ def test_each_token_has_a_scale_of_its_own():
     error = Int8().forward(layer, x.shape, x.dtype)(x) - layer(x)
 
     assert (error.norm(dim=1) / layer(x).norm(dim=1)).max() < 0.03
+
+
+@given(widths)
+def test_rows_take_hadamards_rotation_but_for_a_last_partial_vector(width):
+    signs = [1, 1, 1, -1, 1, 1, -1, 1, 1, 1, 1, -1, -1, -1, 1, -1]
+    signs += [1, 1, 1, -1, 1, 1, -1, 1, -1, -1, -1, 1, 1, 1, -1, 1]
+    block = torch.tensor(signs)[:, None] * torch.from_numpy(scipy.linalg.hadamard(32)) / 32**0.5
+    rotation = torch.eye(width)
+
+    rotate_rows(width, width, rotation)
+
+    expected = torch.block_diag(*[block] * (width // 32), torch.eye(width % 32))
+    torch.testing.assert_close(rotation, expected)
+
+
+def test_a_huge_channel_does_not_round_the_others_away():
+    weight, x = drawn(96, 64).split([16, 80])
+    x[:, 7] = 100
+    layer = Layer(weight)
+
+    error = Int8().forward(layer, x.shape, x.dtype)(x) - layer(x)
+
+    # What differs from row to row. Steps of 100 / 127 would make it wrong by 23%.
+    assert error.std(0).mean() / layer(x).std(0).mean() < 0.07
 
 
 @pytest.mark.parametrize("shape", [(2, 40), (1, 40, 3, 3)])

@@ -17,7 +17,7 @@ from lpaa.engine.jit import FLOATS
 from lpaa.engine.layers import Layer
 from lpaa.engine.lower import Kernel
 from lpaa.engine.onednn import OneDNN
-from lpaa.engine.rounding import TINY, restore_rows, round_image, round_rows
+from lpaa.engine.rounding import TINY, restore_rows, rotate_rows, round_image, round_rows
 
 onednn = torch.ops.onednn
 
@@ -134,7 +134,9 @@ def _convolution(layer: Layer, shape: torch.Size, weight_levels: int) -> Kernel:
 
 
 def _product(layer: Layer, shape: torch.Size, weight_levels: int) -> Kernel:
-    integers, scales, response = quantised(layer.weight, weight_levels)
+    rotated = layer.weight.to(torch.float32, copy=True, memory_format=torch.contiguous_format)
+    rotate_rows(*rotated.shape, rotated)
+    integers, scales, response = quantised(rotated, weight_levels)
     weight = onednn.qlinear_prepack(integers, shape)
     zeros = torch.zeros(len(scales), dtype=torch.long)
     offset, bias, relu = -128 * response, _bias(layer), layer.relu
@@ -142,8 +144,8 @@ def _product(layer: Layer, shape: torch.Size, weight_levels: int) -> Kernel:
 
     def kernel(x: Tensor) -> Tensor:
         # A scale per token: their gradients differ by orders of magnitude.
-        levels, steps, _ = _scratch.tensors(shape, (inputs, 1), rows)
-        round_rows(rows, inputs, x.contiguous(), levels, steps)
+        levels, steps, spare = _scratch.tensors(shape, (inputs, 1), max(shape))
+        round_rows(rows, inputs, x.contiguous(), levels, steps, spare)
         out = onednn.qlinear_pointwise.default(
             levels, 1.0, 0, weight, scales, zeros, offset, 1.0, 0, x.dtype, "none", [], ""
         )

@@ -18,6 +18,7 @@ from llvmlite import binding, ir
 from torch import Tensor
 
 LANES = 32
+LEVELS = range(LANES.bit_length() - 1)
 FLOATS = (torch.float32, torch.bfloat16)
 
 _INDEX, _WORD = ir.IntType(64), ir.IntType(32)
@@ -84,7 +85,13 @@ class Vector:
     def bits(self) -> ir.Value:
         return self.code.bitcast(self.value, _WORDS)
 
-    def shuffled(self, order: list[int]) -> "Vector":
+    def by_lane(self, numbers: Sequence[float]) -> "Vector":
+        """A constant, with each lane's own number."""
+        return Vector(self.code, _FLOATS([float(number) for number in numbers]))
+
+    def swapped(self, level: int) -> "Vector":
+        """Lanes whose numbers differ in this bit change places."""
+        order = [lane ^ 1 << level for lane in range(LANES)]
         return Vector(self.code, self.code.shuffle_vector(self.value, self.value, _WORDS(order)))
 
 
@@ -166,9 +173,8 @@ class Index:
                     value = code.select(at.mask, value, _FLOATS(start))
                 code.store(join(Vector(code, code.load(slot)), Vector(code, value)).value, slot)
         totals = [Vector(code, code.load(slot)) for slot in slots]
-        for level in range(LANES.bit_length() - 1):
-            partners = [lane ^ 1 << level for lane in range(LANES)]
-            totals = [join(total, total.shuffled(partners)) for total in totals]
+        for level in LEVELS:
+            totals = [join(total, total.swapped(level)) for total in totals]
         return totals
 
     def as_float(self) -> Vector:

@@ -1,6 +1,6 @@
 """Floats to bytes and back, in compiled loops. Scales come from the tensor at hand."""
 
-from lpaa.engine.jit import Index, Pointer, Vector, kernel, row_kernel
+from lpaa.engine.jit import LANES, LEVELS, Index, Lanes, Pointer, Vector, kernel, row_kernel
 
 TINY = 1e-30
 
@@ -31,15 +31,44 @@ def round_image(
         own_bias[at] = bias[at] - response[at] * (zero * step)
 
 
+def _rotated(row: Pointer, at: Lanes) -> Vector:
+    """Hadamard's rotation of a whole vector. Two rows that both take it keep their product.
+
+    A transformer has a few huge channels, beside which the rest would round to nothing. This
+    shares each among its neighbours. Rudin and Shapiro's signs keep a mean from gathering in one.
+    """
+    x, lanes = row[at], range(LANES)
+    if at.mask is not None:
+        return x
+    x *= x.by_lane([(-1) ** (lane & lane >> 1).bit_count() / LANES**0.5 for lane in lanes])
+    for level in LEVELS:
+        x = x * x.by_lane([(-1) ** (lane >> level) for lane in lanes]) + x.swapped(level)
+    return x
+
+
 @row_kernel
-def round_rows(row: Index, width: Index, x: Pointer, levels: Pointer, steps: Pointer) -> None:
-    """Each row has its own step, and zero is level 128."""
+def rotate_rows(row: Index, width: Index, x: Pointer) -> None:
+    x += row * width
+    for at in width.lanes():
+        x[at] = _rotated(x, at)
+
+
+@row_kernel
+def round_rows(
+    row: Index, width: Index, x: Pointer, levels: Pointer, steps: Pointer, spare: Pointer
+) -> None:
+    """Each row is rotated, and has its own step. Zero is level 128."""
     x, levels = x + row * width, levels + row * width
-    reach = width.fold(lambda at: abs(x[at]), Vector.by_bits_at_least)
+
+    def size(at: Lanes) -> Vector:
+        spare[at] = rotated = _rotated(x, at)
+        return abs(rotated)
+
+    reach = width.fold(size, Vector.by_bits_at_least)
     steps[row] = step = (reach / 127).at_least(TINY)
     per_step = 1 / step
     for at in width.lanes():
-        levels[at] = x[at] * per_step + 128
+        levels[at] = spare[at] * per_step + 128
 
 
 @row_kernel
