@@ -50,6 +50,7 @@ def _paths(results: Results, data: Dataset, device: torch.device, options) -> No
 
 def _surrogates(results: Results, data: Dataset, device: torch.device, options) -> None:
     cases = {label: (lpaa.DIM(), label) for label in list(speed.MODELS)[1:]}
+    cases["Swin-T, seed 1"] = lpaa.DIM(seed=1), "Swin-T"
     for label in ("ResNet-50", "ViT-B"):
         cases[f"{label}, by Sprint"] = lpaa.get_attack("sprint", gradients=10), label
     for name, case in cases.items():

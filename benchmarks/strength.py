@@ -37,7 +37,7 @@ def make_run(
     work: Path,
     surrogates: tuple[str, ...] = (MODELS["ResNet-50"],),
 ) -> RunFolder:
-    out = work / f"{attack.name}-{len(data)}-{device.type}-{precision}"
+    out = work / f"{attack.name}-seed{attack.seed}-{len(data)}-{device.type}-{precision}"
     models = [_load(name, device) for name in surrogates]
     return RunFolder(lpaa.run_attack(attack, models, data, out, precision=precision, progress=True))
 
