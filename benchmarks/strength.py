@@ -14,6 +14,7 @@ from lpaa.bench.predict import predict
 from lpaa.bench.statistics import mean_rate
 from lpaa.data.dataset import Dataset
 from lpaa.data.run_folder import RunFolder
+from lpaa.engine import paths
 from lpaa.models.inspected import Inspected
 
 TARGETS = ("ResNet-18", "ResNeXt-50", "ViT-B", "Swin-T")
@@ -24,8 +25,8 @@ def default_paths(device: torch.device) -> list[str]:
     """The exact path, and each path that rounds and that `auto` can end on."""
     if device.type == "cuda":
         return ["fp32", "bf16"]
-    mixed = ["int8-mixed"] if torch.cpu._is_vnni_supported() else []
-    halves = ["bf16-int8", "bf16"] if torch.cpu._is_avx512_bf16_supported() else []
+    mixed = ["int8-mixed"] if paths._cpu_has_vnni() else []
+    halves = ["bf16-int8", "bf16"] if paths._cpu_has_bf16() else []
     return ["fp32", *mixed, *halves, "int8", "int8-backward"]
 
 

@@ -30,7 +30,7 @@ def bilinear_taps(new_pixels: Tensor, old: float | Tensor, new: float | Tensor) 
 
 def resample(points: Tensor, vertical: Taps, horizontal: Taps) -> Tensor:
     """Along each axis, each pixel is the weighted sum of its (N, side, ...) taps."""
-    if points.device.type != "cpu":  # there, the products with zeros cost less than more calls
+    if points.device.type != "cpu":  # summing rows is only known to be quicker on a CPU
         return separable(points, _matrices(*vertical), _matrices(*horizontal))
     return _summed_rows(_summed_rows(points.mT, *horizontal).mT, *vertical)
 
