@@ -9,9 +9,9 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from benchmarks.timing import seconds
 from lpaa.engine.attention import UnfusedAttention
-from lpaa.engine.int8 import quantised
 from lpaa.engine.layers import Layer
 from lpaa.engine.paths import PATHS
+from lpaa.engine.products import quantised
 from lpaa.engine.rewrite import rewrite
 from lpaa.engine.trace import trace, value_of
 from lpaa.engine.workers import Workers

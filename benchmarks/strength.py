@@ -25,9 +25,9 @@ def default_paths(device: torch.device) -> list[str]:
     """The exact path, and each path that rounds and that `auto` can end on."""
     if device.type == "cuda":
         return ["fp32", "bf16"]
-    mixed = ["int8-mixed"] if paths._cpu_has_vnni() else []
+    first = "int8-mixed" if paths._cpu_has_vnni() else "int8"
     halves = ["bf16-int8", "bf16"] if paths._cpu_has_bf16() else []
-    return ["fp32", *mixed, *halves, "int8", "int8-backward"]
+    return ["fp32", first, *halves, "int8-backward"]
 
 
 def make_run(

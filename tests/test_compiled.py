@@ -4,7 +4,6 @@ import gc
 import math
 
 import pytest
-import scipy
 import torch
 import torch.nn.functional as F
 from helpers import seeded
@@ -14,15 +13,12 @@ from hypothesis import strategies as st
 from lpaa.engine import paths
 from lpaa.engine.concatenation import GrowingConcatenation
 from lpaa.engine.elementwise import Elementwise
-from lpaa.engine.formulas import BFLOAT16_FORMULAS
-from lpaa.engine.int8 import Int8
+from lpaa.engine.formulas import ROUGH_FORMULAS
 from lpaa.engine.jit import kernel
-from lpaa.engine.layers import Layer
 from lpaa.engine.lower import lower
 from lpaa.engine.onednn import OneDNN
 from lpaa.engine.program import Program
 from lpaa.engine.rewrite import rewrite
-from lpaa.engine.rounding import rotate_rows
 from lpaa.engine.trace import trace
 
 pytestmark = pytest.mark.skipif(not paths._is_x86(), reason="the loops are compiled for x86")
@@ -138,7 +134,7 @@ def test_bfloat16s_rough_gelu_is_right_to_a_thousandth():
     x = torch.cat([torch.linspace(-9, 9, 2001), torch.tensor([-1e15, 1e15, math.nan])])
 
     for operation, inputs in (aten.gelu, [x]), (aten.gelu_backward, [torch.ones_like(x), x]):
-        term = BFLOAT16_FORMULAS[operation.default], *[None] * len(inputs)
+        term = ROUGH_FORMULAS[operation.default], *[None] * len(inputs)
         found = Elementwise(term, x.shape, x.dtype)(*inputs)
         torch.testing.assert_close(found, operation(*inputs), atol=1e-3, rtol=1e-4, equal_nan=True)
 
@@ -196,61 +192,6 @@ def test_growing_concatenations_share_memory_unless_they_branch(branches):
     compare(function, drawn(2, 3, 4, 5), replaces=[] if branches else [aten.cat.default])
 
 
-@given(st.integers(1, 3), st.integers(1, 2), st.integers(0, 2), st.sampled_from([-127, -54, 0]))
-def test_integer_convolutions_are_exact_on_their_own_levels(size, stride, padding, lowest):
-    with seeded(0):
-        weight = torch.randint(-63, 64, (9, 33, size, size)).float()
-        x = torch.randint(lowest, lowest + 255, (1, 33, 7, 5)).float()
-    weight[:, 0], x[0, 0, 0, 0], x[0, 1, 0, 0] = 63, lowest, lowest + 254
-    layer = Layer(weight, drawn(9), (stride, stride), (padding, padding))
-
-    found = Int8().forward(layer, x.shape, x.dtype)(x)
-
-    torch.testing.assert_close(found, layer(x), rtol=1e-5, atol=0.5)
-
-
-def test_each_token_has_a_scale_of_its_own():
-    layer = Layer(drawn(9, 40), drawn(9) * 1e-12)
-    x = drawn(3, 40) * torch.tensor([[1e-9], [1], [1e9]])
-
-    error = Int8().forward(layer, x.shape, x.dtype)(x) - layer(x)
-
-    assert (error.norm(dim=1) / layer(x).norm(dim=1)).max() < 0.03
-
-
-@given(widths)
-def test_rows_take_hadamards_rotation_but_for_a_last_partial_vector(width):
-    signs = [1, 1, 1, -1, 1, 1, -1, 1, 1, 1, 1, -1, -1, -1, 1, -1]
-    signs += [1, 1, 1, -1, 1, 1, -1, 1, -1, -1, -1, 1, 1, 1, -1, 1]
-    block = torch.tensor(signs)[:, None] * torch.from_numpy(scipy.linalg.hadamard(32)) / 32**0.5
-    rotation = torch.eye(width)
-
-    rotate_rows(width, width, rotation)
-
-    expected = torch.block_diag(*[block] * (width // 32), torch.eye(width % 32))
-    torch.testing.assert_close(rotation, expected)
-
-
-def test_a_huge_channel_does_not_round_the_others_away():
-    weight, x = drawn(96, 64).split([16, 80])
-    x[:, 7] = 100
-    layer = Layer(weight)
-
-    error = Int8().forward(layer, x.shape, x.dtype)(x) - layer(x)
-
-    # What differs from row to row. Steps of 100 / 127 would make it wrong by 23%.
-    assert error.std(0).mean() / layer(x).std(0).mean() < 0.07
-
-
-@pytest.mark.parametrize("shape", [(2, 40), (1, 40, 3, 3)])
-@pytest.mark.parametrize("value", [math.nan, -math.nan, math.inf])
-def test_rounding_to_bytes_does_not_hide_a_broken_number(shape, value):
-    layer, x = Layer(drawn(9, *shape[1:])), drawn(*shape)
-    x.view(-1)[5] = value
-
-    assert not Int8().forward(layer, x.shape, x.dtype)(x)[0].isfinite().any()
-
-
 def test_code_that_relies_on_strides_gets_those_of_the_trace():
     def windows(x):
         pooled = F.max_pool2d(x, 2)
@@ -266,13 +207,6 @@ def test_code_that_relies_on_strides_gets_those_of_the_trace():
 
     compare(windows, drawn(2, 3, 6, 6), atol=1e-3)
     compare(writes, drawn(2, 3, 6, 6))
-
-
-@pytest.mark.parametrize("shape", [(0, 40), (0, 40, 3, 3)])
-def test_an_integer_layer_takes_an_empty_batch(shape):
-    layer, x = Layer(drawn(9, *shape[1:])), drawn(*shape)
-
-    assert Int8().forward(layer, x.shape, x.dtype)(x).shape == layer(x).shape
 
 
 def test_a_kernel_can_be_collected_as_after_a_modules_reload():

@@ -13,7 +13,6 @@ from lpaa.engine import int8, paths
 from lpaa.engine.concatenation import GrowingConcatenation
 from lpaa.engine.cuda import CuDNN
 from lpaa.engine.engine import Engine
-from lpaa.engine.int8 import Int8, quantised
 from lpaa.engine.layers import Layer
 from lpaa.engine.lower import Kernels
 
@@ -45,7 +44,8 @@ def errors(model, precision, shape=(3, 64, 64), objective=None, device="cpu"):
     images, labels = small_batch(3, shape, dtype=torch.float32)
     objective = objective or lpaa.Objective()
     exact = Engine(model, objective, images.shape[1:], workload=0).evaluate(images, labels)
-    engine = Engine(model.to(device), objective, images.shape[1:], workload=0, precision=precision)
+    settings = {"workload": 0, "images": 100, "precision": precision}
+    engine = Engine(model.to(device), objective, images.shape[1:], **settings)
     with torch.no_grad():
         found = engine.evaluate(images.to(device), labels.to(device))
     assert engine.precision == precision
@@ -74,8 +74,11 @@ def test_bf16_is_close(name, device):
 @pytest.mark.parametrize(
     "name", ["resnet10t", "resnext50_32x4d", "convnext_atto", "vit_tiny_patch16_224"]
 )
-def test_integers_are_close(name):
-    assert 1e-3 < errors(architecture(name), "int8-backward").max() < 0.1
+@pytest.mark.parametrize("vnni", [False, pytest.param(True, marks=needs_vnni)])
+def test_integers_are_close(name, vnni, monkeypatch):
+    monkeypatch.setattr(paths, "_cpu_has_vnni", lambda: vnni)
+
+    assert 1e-3 < errors(architecture(name), "int8-backward").max() < 0.12
     assert 1e-3 < errors(architecture(name), "int8").max() < 0.5
 
 
@@ -146,7 +149,7 @@ def test_a_growing_concatenation_is_reused_unless_something_wrote_to_it(written)
     ("precision", "device", "limit"),
     [
         ("fused", "cpu", 1e-4),
-        pytest.param("int8", "cpu", 0.25, marks=needs_x86),
+        pytest.param("int8", "cpu", 0.35, marks=needs_x86),
         pytest.param("int8-mixed", "cpu", 0.25, marks=needs_vnni),
         pytest.param("bf16", "cuda", 0.15, marks=pytest.mark.cuda),
     ],
@@ -255,7 +258,7 @@ class Tiles(nn.Module):
 @needs_x86
 def test_a_model_may_make_a_batch_of_one_image():
     with seeded(0):
-        assert errors(Tiles(), "int8", (3, 8, 8)).max() < 1e-4
+        assert errors(Tiles(), "int8", (3, 8, 8)).max() < 0.03
 
 
 def test_portable_kernels_match_too(monkeypatch):
@@ -264,36 +267,19 @@ def test_portable_kernels_match_too(monkeypatch):
     assert errors(architecture("resnet10t"), "fused").min() < 1e-5
 
 
-def test_rounding_errors_cancel_within_a_kernel():
-    integers, scales, response = quantised(torch.tensor([[[[0.4, 0.4, 0.4]], [[0, 0, -63.0]]]]), 63)
-
-    # Running sums 0.4, 0.8, 1.2 round to 0, 1, 1.
-    assert integers.flatten().tolist() == [0, 1, 0, 0, 0, -63]
-    assert (scales.item(), response.item()) == (1, -62)
-
-
 @needs_x86
-@pytest.mark.parametrize("value", [1e-12, 1.0, -1e6])
-def test_the_largest_products_do_not_saturate(value):
-    layer = Layer(torch.ones(32, 64, 3, 3), padding=(1, 1))
-    x = torch.full((1, 64, 5, 5), value).contiguous(memory_format=torch.channels_last)
+@pytest.mark.parametrize("name", ["resnet10t", "vit_tiny_patch16_224"])
+@pytest.mark.parametrize("planned", [1, 100])
+def test_integer_results_do_not_depend_on_the_batch(name, planned, monkeypatch):
+    monkeypatch.setattr(paths, "_cpu_has_vnni", lambda: False)
+    images, labels = small_batch(5, (3, 64, 64), 0, torch.float32)
+    settings = {"workload": 0, "images": planned, "precision": "int8"}
+    engine = Engine(architecture(name), lpaa.Objective(), images.shape[1:], **settings)
 
-    found = Int8().forward(layer, x.shape, x.dtype)(x)
+    together = engine.evaluate(images, labels).gradient
 
-    torch.testing.assert_close(found, layer(x), rtol=1e-3, atol=0)
-
-
-@needs_x86
-def test_integer_results_do_not_depend_on_the_batch():
-    model, (images, labels) = (
-        architecture("resnet10t"),
-        small_batch(3, (3, 64, 64), 0, torch.float32),
-    )
-    attack = lpaa.MIFGSM(steps=2)
-
-    together = attack(model, images, labels, precision="int8")
-
-    assert torch.equal(attack(model, images[2:], labels[2:], precision="int8"), together[2:])
+    for some in ([1], [4, 3, 1]):
+        assert torch.equal(engine.evaluate(images[some], labels[some]).gradient, together[some])
 
 
 @pytest.mark.parametrize("device", DEVICES)

@@ -185,6 +185,7 @@ class Attack:
             self.objective,
             images.shape[1:],
             workload=len(images) * self.cost,
+            images=len(images),
             precision=precision,
             batch_size=batch_size,
         )

@@ -1,7 +1,7 @@
 """Neighbouring elementwise operations as one compiled pass over memory."""
 
 import operator
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from lpaa.engine.formulas import BFLOAT16_FORMULAS, FORMULAS
+from lpaa.engine.formulas import FORMULAS, ROUGH_FORMULAS
 from lpaa.engine.graphs import is_spare, sole_source, substitute
-from lpaa.engine.jit import FLOATS, LANES, Index, Pointer, Vector, kernel
+from lpaa.engine.jit import FLOATS, LANES, Index, Lanes, Pointer, Vector, kernel, row_length
 from lpaa.engine.layers import Affine
 from lpaa.engine.trace import value_of
 
@@ -39,8 +39,8 @@ def fuse_elementwise(node: Node) -> bool:
             for at, argument in enumerate(each.args)
         ]
         if not isinstance(affine := each.target, Affine):
-            is_bfloat16 = value_of(each).dtype == torch.bfloat16
-            return (BFLOAT16_FORMULAS if is_bfloat16 else FORMULAS)[each.target], *terms
+            is_rough = each.meta.get("rough") or value_of(each).dtype == torch.bfloat16
+            return (ROUGH_FORMULAS if is_rough else FORMULAS)[each.target], *terms
         width, shift = value_of(each).shape[-1], affine.shift
         scaled = operator.mul, *terms, operand(_by_channel(affine.scale, width))
         return (
@@ -87,7 +87,8 @@ class _Plan:
     """The result's."""
     misfits: list[int]
     """Operands to copy into the result's layout first."""
-    layout: tuple[Any, ...]
+    run: Callable[..., None]
+    """Takes the result and the operands."""
     in_place: bool
 
 
@@ -97,31 +98,43 @@ class Elementwise:
     def __init__(
         self, term: Term, shape: torch.Size, dtype: torch.dtype, spare: int | None = None
     ) -> None:
-        self._term, self._shape, self._dtype, self._spare = term, shape, dtype, spare
+        self.term, self.shape, self.dtype, self.spare = term, shape, dtype, spare
         self._plans: dict[tuple[Any, ...], _Plan] = {}
 
     def __call__(self, *operands: Tensor) -> Tensor:
+        plan, fitted = self._fit(operands)
+        out = self._out(plan, fitted)
+        plan.run(out, *fitted)
+        return out
+
+    def _fit(self, operands: tuple[Tensor, ...]) -> tuple[_Plan, list[Tensor]]:
         # Other kernels choose their results' strides, which may not be those of the trace.
-        key = tuple([each.stride() for each in operands])
+        key = tuple(map(Tensor.stride, operands))
         plan = self._plans.get(key) or self._plans.setdefault(key, self._plan(operands))
         fitted = list(operands)
         for at in plan.misfits:
             fitted[at] = self._empty(plan.strides, fitted[at].dtype).copy_(fitted[at])
-        out = fitted[self._spare or 0] if plan.in_place else self._empty(plan.strides, self._dtype)
-        _elementwise(self._term, *plan.layout, out, *fitted)
-        return out
+        return plan, fitted
+
+    def _out(self, plan: _Plan, fitted: list[Tensor]) -> Tensor:
+        return fitted[self.spare or 0] if plan.in_place else self._empty(plan.strides, self.dtype)
+
+    def _kernel(self, *layout: Any) -> Callable[..., None]:
+        return _elementwise.given(self.term, *layout)
+
+    def _other_outputs(self) -> list[Tensor]:
+        """Stand-ins for tensors that are walked after the operands. The last sets the layout."""
+        return []
 
     def _empty(self, strides: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-        return torch.empty_strided(self._shape, strides, dtype=dtype, device="cpu")
+        return torch.empty_strided(self.shape, strides, dtype=dtype, device="cpu")
 
     def _plan(self, operands: tuple[Tensor, ...]) -> _Plan:
-        wide = [each.expand(self._shape) for each in operands]
+        wide = [each.expand(self.shape) for each in (*operands, *self._other_outputs())]
         # The last of the largest, since a forward pass's layout is better than a gradient's.
         leader = max(reversed(wide), key=lambda each: sum(map(bool, each.stride())))
         strides = torch.empty_like(leader, device="meta").stride()
-        axes = sorted(
-            (a for a, size in enumerate(self._shape) if size > 1), key=strides.__getitem__
-        )
+        axes = sorted((a for a, size in enumerate(self.shape) if size > 1), key=strides.__getitem__)
         misfits = [at for at, each in enumerate(wide) if each.stride(axes[0]) > 1]
         walks = [strides, *(strides if at in misfits else w.stride() for at, w in enumerate(wide))]
 
@@ -129,34 +142,43 @@ class Elementwise:
         for axis in axes:
             steps = [walk[axis] for walk in walks]
             if loops and steps == [loops[-1][0] * step for step in loops[-1][1:]]:
-                loops[-1][0] *= self._shape[axis]
+                loops[-1][0] *= self.shape[axis]
             else:
-                loops.append([self._shape[axis], *steps])
+                loops.append([self.shape[axis], *steps])
         (width, *along), *outer = loops
-        in_place = self._spare is not None and all(
-            walks[1 + self._spare][axis] == strides[axis] for axis in axes
+        in_place = self.spare is not None and all(
+            walks[1 + self.spare][axis] == strides[axis] for axis in axes
         )
         numbers = [number for loop in outer for number in loop]
-        return _Plan(strides, misfits, (tuple(along), width, *numbers), in_place)
+        run = self._kernel(tuple(along), row_length(width), *numbers)
+        return _Plan(strides, misfits, run, in_place)
 
 
 @kernel
 def _elementwise(term: Term, along: tuple[int, ...], width: Index, *rest: Any) -> None:
-    def walk(loops: tuple[Index, ...], tensors: list[Pointer]) -> None:
-        if loops:
-            size, *steps = loops[-len(along) - 1 :]
-            for index in size:
-                moved = [each + index * step for each, step in zip(tensors, steps, strict=True)]
-                walk(loops[: -len(along) - 1], moved)
-            return
+    for out, *operands in rows_of(rest[: -len(along)], rest[-len(along) :]):
         for at in width.lanes():
-            pairs = zip(tensors[1:], along[1:], strict=True)
-            tensors[0][at] = _evaluated(term, (each[at if moves else 0] for each, moves in pairs))
-
-    walk(rest[: -len(along)], list(rest[-len(along) :]))
+            out[at] = evaluated(term, operands, along[1:], at)
 
 
-def _evaluated(term: Term, operands: Iterator[Vector]) -> Any:
-    if isinstance(term, tuple):
-        return term[0](*[_evaluated(each, operands) for each in term[1:]])
-    return next(operands) if term is None else term
+def rows_of(loops: Sequence[Index], tensors: Sequence[Pointer]) -> Iterator[Sequence[Pointer]]:
+    """A plan's outer loops, which move every tensor to its next row."""
+    if not loops:
+        yield tensors
+        return
+    size, *steps = loops[-len(tensors) - 1 :]
+    for index in size:
+        moved = [each + index * step for each, step in zip(tensors, steps, strict=True)]
+        yield from rows_of(loops[: -len(tensors) - 1], moved)
+
+
+def evaluated(term: Term, rows: Sequence[Pointer], along: Sequence[int], at: Lanes) -> Vector:
+    """An operand that does not move `along` its row is one number."""
+    operands = (row[at if moves else 0] for row, moves in zip(rows, along, strict=True))
+
+    def value(part: Term) -> Any:
+        if isinstance(part, tuple):
+            return part[0](*map(value, part[1:]))
+        return next(operands) if part is None else part
+
+    return value(term)

@@ -27,6 +27,7 @@ class Engine:
 
     Models that share a size of their own take images of any size, with one set-up.
     `workload` is how many gradients will be asked for, which says what set-up is worth its time.
+    `images` is how many images can be attacked side by side.
     """
 
     def __init__(
@@ -36,6 +37,7 @@ class Engine:
         shape: torch.Size,
         *,
         workload: int,
+        images: int = 1,
         precision: str = "auto",
         batch_size: int | None = None,
     ) -> None:
@@ -46,7 +48,7 @@ class Engine:
         self._objective, self._shape = objective, _working_shape(self._models, shape)
         sizes = [shape[1:], *filter(None, map(size_of, self._models))]
         self._largest = torch.Size((shape[0], *max(sizes, key=math.prod)))
-        self._asked_for, self._batch_size = precision, batch_size
+        self._asked_for, self._batch_size, self._images = precision, batch_size, images
 
         self.device, models_dtype = placement_of(self._models[0])
         self.dtype = torch.promote_types(models_dtype, torch.float32)
@@ -151,8 +153,8 @@ class Engine:
         if self._path is None:
             return self._exact
         self._cache = cache_for(self._models, self._logits)
-        models = self._giving_logits
-        return Fast(models, self._objective, self._path, self._exact, self._cache, self.batch_size)
+        models, sizes = self._giving_logits, (self.batch_size, self._images)
+        return Fast(models, self._objective, self._path, self._exact, self._cache, *sizes)
 
     def _leave_path(self, reason: Unsupported) -> None:
         if self._path is None:

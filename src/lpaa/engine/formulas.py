@@ -97,8 +97,8 @@ FORMULAS: dict[Any, Callable[..., Vector]] = {
 _rough_normal = _rough_step(NormalDist().cdf)
 _rough_gelu_slope = _rough_step(lambda x: NormalDist().cdf(x) + x * NormalDist().pdf(x))
 
-BFLOAT16_FORMULAS = FORMULAS | {
+ROUGH_FORMULAS = FORMULAS | {
     aten.gelu.default: lambda x: x.at_least(-4) * _rough_normal(x),
     aten.gelu_backward.default: lambda gradient, x: gradient * _rough_gelu_slope(x),
 }
-"""Twice as quick, and right to 0.001. Near 1, bfloat16 itself is no better than 0.002."""
+"""Twice as quick, and right to 0.001. Near 1, bfloat16 and bytes are no better than 0.002."""

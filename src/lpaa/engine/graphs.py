@@ -1,12 +1,13 @@
 """Small edits to traced graphs, and the conditions that make them safe."""
 
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch.fx import Graph, Node
 
-from lpaa.engine.trace import Value, value_of
+from lpaa.engine.trace import Memory, Value, value_of
 
 RESHAPES = (torch.ops.aten.view.default, torch.ops.aten._unsafe_view.default)
 
@@ -41,6 +42,14 @@ def substitute(node: Node, operation: Callable[..., Any], *args: Any) -> None:
         if _is_dead(source) and not source._erased:
             unread += source.all_input_nodes
             node.graph.erase_node(source)
+
+
+def insert_before(node: Node, operation: Callable[..., Any], *args: Any, **unlike: Any) -> Node:
+    """A new node. Its value has its own memory, and is like this one's in all else but `unlike`."""
+    with node.graph.inserting_before(node):
+        new = node.graph.create_node("call_function", operation, args, name="inserted")
+    new.meta = node.meta | {"value": replace(value_of(node), memory=Memory(), **unlike)}
+    return new
 
 
 def remove_dead_code(graph: Graph) -> None:

@@ -10,7 +10,7 @@ import operator
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import partialmethod
+from functools import partial, partialmethod
 from typing import Any
 
 import torch
@@ -112,6 +112,16 @@ class Index:
 
     code: ir.IRBuilder
     value: ir.Value
+    fills_vectors: bool = False
+    """Whether it is known to be a multiple of `LANES`."""
+
+    def constant(self, number: int) -> "Index":
+        return Index(self.code, _INDEX(number))
+
+    def is_within(self, size: "Index") -> "Index":
+        """1 from 0 to size - 1, and else 0."""
+        holds = self.code.icmp_unsigned("<", self.value, size.value)
+        return Index(self.code, self.code.zext(holds, _INDEX))
 
     def within(self, size: "Index") -> "Index":
         """The nearest number from 0 to size - 1."""
@@ -121,7 +131,8 @@ class Index:
         return Index(self.code, value)
 
     def _arithmetic(self, name: str, other: "Index | int") -> "Index":
-        return Index(self.code, getattr(self.code, name)(self.value, _index(other)))
+        fills = name == "mul" and (self.fills_vectors or getattr(other, "fills_vectors", False))
+        return Index(self.code, getattr(self.code, name)(self.value, _index(other)), fills)
 
     __add__ = __radd__ = partialmethod(_arithmetic, "add")
     __mul__ = __rmul__ = partialmethod(_arithmetic, "mul")
@@ -147,6 +158,8 @@ class Index:
         whole = self // LANES
         for block in whole:
             yield Lanes(block * LANES)
+        if self.fills_vectors:
+            return
         code, rest = self.code, self.code.trunc((self - whole * LANES).value, _WORD)
         with code.if_then(code.icmp_signed(">", rest, _WORD(0))):
             mask = code.icmp_signed("<", _WORDS(list(range(LANES))), _spread(code, rest))
@@ -178,7 +191,7 @@ class Index:
         return totals
 
     def as_float(self) -> Vector:
-        return Vector(self.code, self.code.sitofp(_spread(self.code, self.value), _FLOATS))
+        return Vector(self.code, _spread(self.code, self.code.sitofp(self.value, ir.FloatType())))
 
 
 @dataclass(frozen=True)
@@ -240,32 +253,57 @@ def _intrinsic(code: ir.IRBuilder, name: str, result: ir.Type, *arguments: ir.Va
     return code.call(code.module.declare_intrinsic(name, fnty=signature), arguments)
 
 
+class _Multiple(int):
+    """Of `LANES`."""
+
+
+def row_length(length: int) -> int:
+    """As a kernel's argument, it spares compiling the partial vectors that such a row never has."""
+    return length if length % LANES else _Multiple(length)
+
+
 _compiling = threading.Lock()
 
 
-def kernel(function: Callable[..., None]) -> Callable[..., None]:
+class kernel:
     """Tensors reach the function as `Pointer`s and ints as `Index`es. All else is compiled in."""
-    variants: dict[tuple[Any, ...], Any] = {}
 
-    def call(*arguments: Any) -> None:
+    def __init__(self, function: Callable[..., None]) -> None:
+        self._function = function
+        self._variants: dict[tuple[Any, ...], Any] = {}
+
+    def __call__(self, *arguments: Any) -> None:
+        self._ready(arguments)()
+
+    def given(self, *settings: Any) -> Callable[..., None]:
+        """A quicker call, which takes the remaining tensors. Their dtypes must never change."""
+        ready = None
+
+        def call(*tensors: Tensor) -> None:
+            nonlocal ready
+            ready = ready or self._ready(settings, *[each.dtype for each in tensors])
+            ready(*map(Tensor.data_ptr, tensors))
+
+        return call
+
+    def _ready(self, arguments: Sequence[Any], *later: torch.dtype) -> Callable[..., None]:
         kinds: list[Any] = []
         values = []
         for each in arguments:
-            if type(each) is int:
-                kinds.append(int)
+            if type(each) in (int, _Multiple):
+                kinds.append(type(each))
                 values.append(each)
             elif isinstance(each, Tensor):
                 kinds.append(each.dtype)
                 values.append(each.data_ptr())
             else:
                 kinds.append(each)
-        if (key := tuple(kinds)) not in variants:
+        if (compiled := self._variants.get(key := (*kinds, *later))) is None:
             with _compiling:
-                if key not in variants:
-                    variants[key] = _compiled(function, key, len(values))
-        variants[key](*values)
-
-    return call
+                if key not in self._variants:
+                    self._variants[key] = _compiled(self._function, key, len(values) + len(later))
+            compiled = self._variants[key]
+        return partial(compiled, *values)
 
 
 def row_kernel(function: Callable[..., None]) -> Callable[..., None]:
@@ -286,7 +324,7 @@ def _compiled(function: Callable[..., None], kinds: tuple[Any, ...], count: int)
     def stand_in(kind: Any) -> Any:
         if isinstance(kind, torch.dtype):
             return Pointer(code, code.inttoptr(next(values), ir.PointerType()), kind)
-        return Index(code, next(values)) if kind is int else kind
+        return Index(code, next(values), kind is _Multiple) if kind in (int, _Multiple) else kind
 
     function(*map(stand_in, kinds))
     code.ret_void()

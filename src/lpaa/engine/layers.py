@@ -57,6 +57,8 @@ class Layer:
     backward_to: Pair | None = None
     """If set, this is the convolution's input gradient, which has this height and width."""
     relu: bool = False
+    bare_shape: torch.Size | None = None
+    """If set, this takes rows of bytes, and gives their unscaled sums in this shape."""
 
     @property
     def is_convolution(self) -> bool:
@@ -100,6 +102,10 @@ class Layer:
                 self.dilation,
             )  # fmt: skip
         return finish(out, residual, self.relu)
+
+    def bias_or_zeros(self) -> Tensor:
+        bias = self.bias
+        return self.weight.new_zeros(len(self.weight)) if bias is None else bias.contiguous()
 
     def reach(self, axis: int) -> int:
         return self.dilation[axis] * (self.weight.shape[2 + axis] - 1) + 1

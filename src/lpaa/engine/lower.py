@@ -30,9 +30,9 @@ class Kernels:
         """A kernel for inputs of this shape."""
         if forward := flipped(layer):
             return self.forward(forward, shape, dtype)
-        if self.prefers_phases(layer) and (phases := by_phase(layer)):
-            stacked, interleave, relu = self.forward(phases[0], shape, dtype), phases[1], layer.relu
-            return lambda x, residual=None: finish(interleave(stacked(x)), residual, relu)
+        if parts := self.as_forward(layer):
+            stacked, arrange, relu = self.forward(parts[0], shape, dtype), parts[1], layer.relu
+            return lambda x, residual=None: finish(arrange(stacked(x)), residual, relu)
         return (self.transposed if layer.backward_to else self.forward)(layer, shape, dtype)
 
     def forward(self, layer: Layer, shape: torch.Size, dtype: torch.dtype) -> Kernel:
@@ -40,9 +40,13 @@ class Kernels:
 
     transposed = forward
 
-    def prefers_phases(self, layer: Layer) -> bool:
+    def as_forward(self, layer: Layer) -> tuple[Layer, Kernel] | None:
+        """A strided gradient as a forward layer and what puts its results in place, if quicker."""
         # Transposed kernels waste their vector width on an image's three channels.
-        return layer.groups == 1 and layer.weight.shape[1] <= 4
+        return by_phase(layer) if layer.groups == 1 and layer.weight.shape[1] <= 4 else None
+
+    def prepare(self, node: Node) -> None:
+        """Rewrite a node of this pass for its kernel, before the whole graph is improved."""
 
     def improve(self, graph: Graph) -> None:
         """Replace other operations, where there is a better way to do them."""
@@ -63,6 +67,7 @@ def lower(
     apply_rules((node for node in graph.nodes if kernels_of(node).takes_sums), fuse_residual)
     apply_rules(graph.nodes, fuse_relu)
     apply_rules(graph.nodes, take_over_bias)
+    apply_rules(graph.nodes, lambda node: kernels_of(node).prepare(node))
     backward.improve(graph)
     layers = [node for node in graph.nodes if isinstance(node.target, Layer)]
     list((workers.map if workers else map)(build, layers))

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.fx import Graph, Node
 
+from lpaa.engine.backward import by_phase
 from lpaa.engine.concatenation import join_in_place
 from lpaa.engine.elementwise import fuse_elementwise
 from lpaa.engine.graphs import apply_rules, substitute
@@ -14,6 +15,7 @@ from lpaa.engine.layers import Layer, finish
 from lpaa.engine.lower import Kernel, Kernels
 from lpaa.engine.pooling import compile_pooling
 from lpaa.engine.rowwise import compile_rows
+from lpaa.engine.taps import by_taps
 from lpaa.engine.trace import value_of
 
 mkldnn = torch.ops.mkldnn
@@ -24,8 +26,8 @@ class OneDNN(Kernels):
     widens: bool = False
     """Whether to multiply bfloat16 tensors in float32, for a CPU that could only emulate it."""
 
-    def prefers_phases(self, layer: Layer) -> bool:
-        return layer.groups == 1
+    def as_forward(self, layer: Layer) -> tuple[Layer, Kernel] | None:
+        return by_taps(layer) or (by_phase(layer) if layer.groups == 1 else None)
 
     def forward(self, layer: Layer, shape: torch.Size, dtype: torch.dtype) -> Kernel:
         build = _convolution if layer.is_convolution else _product

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from lpaa.engine.cuda import CuDNN
-from lpaa.engine.int8 import Int8
+from lpaa.engine.int8 import MOST_IMAGES, Int8, NarrowInt8
 from lpaa.engine.lower import Kernels
 from lpaa.engine.onednn import OneDNN
 from lpaa.engine.surrogate import Unsupported
@@ -32,12 +32,12 @@ class Path:
             if device.type != "cpu" or not _is_x86():
                 raise Unsupported("it needs an x86 CPU")
             if self.dtype != torch.bfloat16:
-                return Int8()
+                return Int8() if _cpu_has_vnni() else NarrowInt8()
             if not (_cpu_has_bf16() or (self.integer_forward and _cpu_has_vnni())):
                 raise Unsupported(
                     f"it needs a CPU with {'VNNI' if self.integer_forward else 'bfloat16'}"
                 )
-            return Int8(widens=not _cpu_has_bf16(), weight_levels=126)
+            return Int8(widens=not _cpu_has_bf16())
         if device.type == "cuda" and torch.version.cuda and torch.backends.cudnn.enabled:
             return CuDNN()
         if device.type == "cpu" and _is_x86() and (self.dtype != torch.bfloat16 or _cpu_has_bf16()):
@@ -143,16 +143,21 @@ def viewed_batch(device: torch.device, shape: torch.Size) -> float:
 def chunk_size(device: torch.device, shape: torch.Size) -> int:
     """Images to attack together: enough that one probe of each fills the device."""
     if device.type == "cpu":
-        return _usual_images_in(max(4, worker_count()), shape)
+        return _usual_images_in(max(4, MOST_IMAGES * worker_count()), shape)
     return micro_batch(device, shape, fast=True)
 
 
-def rows_per_program(path: Path, points: Tensor) -> int:
-    """A program has a fixed number of rows. Few distinct numbers mean few programs to build."""
+def rows_per_program(path: Path, points: Tensor, images: int) -> int:
+    """A program has a fixed number of rows. Few distinct numbers mean few programs to build.
+
+    `images` is how many the whole run attacks side by side.
+    """
     count = len(points)
     if points.device.type == "cpu":
         if path.integer_backward:
-            return 1  # a tensor has one scale, and images must not share it
+            # Images share the price of each call. With VNNI most layers take one image a call.
+            are_enough = images >= MOST_IMAGES * worker_count()
+            return MOST_IMAGES if are_enough and not _cpu_has_vnni() else 1
         share = math.ceil(count / worker_count())
         return min(_usual_images_in(1, points.shape), 1 << (share - 1).bit_length())
     return 1 << (count - 1).bit_length() if count <= 16 else 16 * math.ceil(count / 16)

@@ -1,5 +1,7 @@
 """Floats to bytes and back, in compiled loops. Scales come from the tensor at hand."""
 
+from collections.abc import Callable
+
 from lpaa.engine.jit import LANES, LEVELS, Index, Lanes, Pointer, Vector, kernel, row_kernel
 
 TINY = 1e-30
@@ -31,13 +33,13 @@ def round_image(
         own_bias[at] = bias[at] - response[at] * (zero * step)
 
 
-def _rotated(row: Pointer, at: Lanes) -> Vector:
+def rotated(x: Vector, at: Lanes) -> Vector:
     """Hadamard's rotation of a whole vector. Two rows that both take it keep their product.
 
     A transformer has a few huge channels, beside which the rest would round to nothing. This
     shares each among its neighbours. Rudin and Shapiro's signs keep a mean from gathering in one.
     """
-    x, lanes = row[at], range(LANES)
+    lanes = range(LANES)
     if at.mask is not None:
         return x
     x *= x.by_lane([(-1) ** (lane & lane >> 1).bit_count() / LANES**0.5 for lane in lanes])
@@ -50,25 +52,23 @@ def _rotated(row: Pointer, at: Lanes) -> Vector:
 def rotate_rows(row: Index, width: Index, x: Pointer) -> None:
     x += row * width
     for at in width.lanes():
-        x[at] = _rotated(x, at)
+        x[at] = rotated(x[at], at)
 
 
-@row_kernel
-def round_rows(
-    row: Index, width: Index, x: Pointer, levels: Pointer, steps: Pointer, spare: Pointer
-) -> None:
-    """Each row is rotated, and has its own step. Zero is level 128."""
-    x, levels = x + row * width, levels + row * width
+def round_row(
+    width: Index, value: Callable[[Lanes], Vector], levels: Pointer, spare: Pointer, reach: Index
+) -> Vector:
+    """Write a row as levels from 1 to 2 × reach + 1, and return their step."""
 
     def size(at: Lanes) -> Vector:
-        spare[at] = rotated = _rotated(x, at)
-        return abs(rotated)
+        spare[at] = x = value(at)
+        return abs(x)
 
-    reach = width.fold(size, Vector.by_bits_at_least)
-    steps[row] = step = (reach / 127).at_least(TINY)
-    per_step = 1 / step
+    most, zero = width.fold(size, Vector.by_bits_at_least).at_least(TINY), (reach + 1).as_float()
+    per_step = reach.as_float() / most
     for at in width.lanes():
-        levels[at] = spare[at] * per_step + 128
+        levels[at] = spare[at] * per_step + zero
+    return most * (1 / reach.as_float())
 
 
 @row_kernel

@@ -1,0 +1,255 @@
+"""Integer layers against the same layers in floats."""
+
+import math
+
+import pytest
+import scipy
+import torch
+import torch.nn.functional as F
+from helpers import seeded
+from hypothesis import given
+from hypothesis import strategies as st
+
+from lpaa.engine import paths
+from lpaa.engine.elementwise import Elementwise
+from lpaa.engine.int8 import Int8, NarrowInt8, _convolution
+from lpaa.engine.layers import Layer
+from lpaa.engine.lower import lower
+from lpaa.engine.onednn import OneDNN
+from lpaa.engine.products import Product, quantised
+from lpaa.engine.program import Program
+from lpaa.engine.rewrite import rewrite
+from lpaa.engine.rounding import rotate_rows
+from lpaa.engine.row_rounding import RowRounding
+from lpaa.engine.trace import trace
+from lpaa.engine.winograd import winograd
+
+pytestmark = pytest.mark.skipif(not paths._is_x86(), reason="integer kernels need an x86 CPU")
+widths = st.integers(2, 100)
+sides = st.integers(5, 15)
+
+
+@pytest.fixture(scope="module", params=[NarrowInt8, Int8])
+def kernels(request):
+    with pytest.MonkeyPatch.context() as patch:
+        if not paths._cpu_has_vnni():  # fewer levels let any CPU run VNNI's code
+            patch.setattr(Int8, "weight_levels", 63)
+            patch.setattr(Product, "reach", 90)
+        yield request.param()
+
+
+def drawn(*shape):
+    with seeded(0):
+        return torch.randn(shape)
+
+
+def worst_row(found, expected, axis):
+    """The largest error of a pixel or token, beside the size of a usual one."""
+    assert found.shape == expected.shape
+    error = (found.float() - expected).norm(dim=axis)
+    return error.max() / expected.norm(dim=axis).square().mean().sqrt()
+
+
+@given(st.integers(1, 3), st.integers(1, 2), st.integers(0, 2), st.sampled_from([-127, -54, 0]))
+def test_integer_convolutions_are_exact_on_their_own_levels(size, stride, padding, lowest):
+    with seeded(0):
+        weight = torch.randint(-63, 64, (9, 33, size, size)).float()
+        x = torch.randint(lowest, lowest + 255, (1, 33, 7, 5)).float()
+    weight[:, 0], x[0, 0, 0, 0], x[0, 1, 0, 0] = 63, lowest, lowest + 254
+    layer = Layer(weight, drawn(9), (stride, stride), (padding, padding))
+
+    found = _convolution(layer, x.shape, 63)(x)
+
+    torch.testing.assert_close(found, layer(x), rtol=1e-5, atol=0.5)
+
+
+def test_each_token_has_a_scale_of_its_own(kernels):
+    layer = Layer(drawn(9, 40), drawn(9) * 1e-12)
+    x = drawn(3, 40) * torch.tensor([[1e-9], [1], [1e9]])
+
+    error = kernels.forward(layer, x.shape, x.dtype)(x) - layer(x)
+
+    assert (error.norm(dim=1) / layer(x).norm(dim=1)).max() < 0.03
+
+
+@given(widths)
+def test_rows_take_hadamards_rotation_but_for_a_last_partial_vector(width):
+    signs = [1, 1, 1, -1, 1, 1, -1, 1, 1, 1, 1, -1, -1, -1, 1, -1]
+    signs += [1, 1, 1, -1, 1, 1, -1, 1, -1, -1, -1, 1, 1, 1, -1, 1]
+    block = torch.tensor(signs)[:, None] * torch.from_numpy(scipy.linalg.hadamard(32)) / 32**0.5
+    rotation = torch.eye(width)
+
+    rotate_rows(width, width, rotation)
+
+    expected = torch.block_diag(*[block] * (width // 32), torch.eye(width % 32))
+    torch.testing.assert_close(rotation, expected)
+
+
+def test_a_huge_channel_does_not_round_the_others_away(kernels):
+    weight, x = drawn(96, 64).split([16, 80])
+    x[:, 7] = 100
+    layer = Layer(weight)
+
+    error = kernels.forward(layer, x.shape, x.dtype)(x) - layer(x)
+
+    # What differs from row to row. Steps of 100 / 127 would make it wrong by 23%.
+    assert error.std(0).mean() / layer(x).std(0).mean() < 0.07
+
+
+@pytest.mark.parametrize("shape", [(3, 40), (1, 40, 3, 3)])
+@pytest.mark.parametrize("value", [math.nan, -math.nan, math.inf])
+def test_rounding_to_bytes_does_not_hide_a_broken_number(kernels, shape, value):
+    layer, x = Layer(drawn(9, *shape[1:])), drawn(*shape)
+    x.view(-1)[5] = value
+
+    assert not kernels.forward(layer, x.shape, x.dtype)(x)[0].isfinite().any()
+
+
+@pytest.mark.parametrize("shape", [(0, 40), (0, 40, 3, 3)])
+def test_an_integer_layer_takes_an_empty_batch(kernels, shape):
+    layer, x = Layer(drawn(9, *shape[1:])), drawn(*shape)
+
+    assert kernels.forward(layer, x.shape, x.dtype)(x).shape == layer(x).shape
+
+
+def test_rounding_errors_cancel_within_a_kernel():
+    integers, scales, response = quantised(torch.tensor([[[[0.4, 0.4, 0.4]], [[0, 0, -63.0]]]]), 63)
+
+    # Running sums 0.4, 0.8, 1.2 round to 0, 1, 1.
+    assert integers.flatten().tolist() == [0, 1, 0, 0, 0, -63]
+    assert (scales.item(), response.item()) == (1, -62)
+
+
+@pytest.mark.parametrize("value", [1e-12, 1.0, -1e6])
+def test_the_largest_products_do_not_saturate(kernels, value):
+    layer = Layer(torch.ones(24, 64, 3, 3), padding=(1, 1))
+    x = torch.full((1, 64, 5, 5), value).contiguous(memory_format=torch.channels_last)
+
+    found = kernels.forward(layer, x.shape, x.dtype)(x)
+
+    torch.testing.assert_close(found, layer(x), rtol=1e-3, atol=0)
+
+
+def test_the_largest_rows_do_not_saturate(kernels):
+    rows = torch.ones(8, 64)
+    rotate_rows(64, 64, rotation := torch.eye(64))
+    rows = rows @ rotation.T  # so that every byte of both factors is the largest
+
+    found = kernels.forward(Layer(rows), rows.shape, rows.dtype)(rows)
+
+    torch.testing.assert_close(found, torch.full((8, 8), 64.0))
+
+
+@given(sides, sides, st.integers(0, 2), st.integers(0, 2), st.booleans())
+def test_winograds_tiles_cover_any_image(height, width, top, left, relu):
+    layer = Layer(drawn(64, 32, 3, 3), drawn(64) * 10, padding=(top, left), relu=relu)
+    x = drawn(2, 32, height + 3, width + 2)
+
+    assert worst_row(winograd(layer, x.shape)(x), layer(x), 1) < 0.15
+
+
+@pytest.mark.parametrize("side", [6, 12])
+def test_winograds_method_is_wrong_by_little_more_than_its_rounding(side):
+    layer = Layer(drawn(32, 64, 3, 3), padding=(1, 1))
+    x = drawn(2, 64, side, side) * torch.tensor([1e-9, 1e9]).view(2, 1, 1, 1)
+
+    error = winograd(layer, x.shape)(x) - layer(x)
+
+    # Both factors are rounded to 2.6 / 90 of their deviation, which is 1.2% of their product.
+    # Tiles of 2 multiply that by 1.7, and tiles of 4 by 4.8.
+    shares = error.flatten(1).norm(dim=1) / layer(x).flatten(1).norm(dim=1)
+    assert shares.max() < {6: 0.025, 12: 0.065}[side]
+
+
+@pytest.mark.parametrize(
+    ("weight", "settings", "side"),
+    [
+        ((32, 40, 3, 3), {}, 12),
+        ((32, 32, 3, 3), {"groups": 2}, 12),
+        ((32, 32, 3, 3), {"dilation": (2, 2)}, 14),
+        ((32, 32, 3, 3), {"stride": (2, 1)}, 12),
+        ((32, 32, 3, 1), {}, 12),
+        ((32, 32, 3, 3), {}, 4),
+    ],
+)
+def test_layers_that_winograds_method_does_not_suit_run_without_it(weight, settings, side):
+    layer = Layer(drawn(*weight), **settings)
+    x = drawn(2, weight[1] * layer.groups, side, side + 1)
+
+    assert winograd(layer, x.shape) is None
+    assert worst_row(NarrowInt8().forward(layer, x.shape, x.dtype)(x), layer(x), 1) < 0.06
+
+
+pairs = st.tuples(st.integers(1, 3), st.integers(1, 3))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@given(pairs, pairs, st.integers(0, 2), st.integers(1, 2), sides)
+def test_a_strided_gradient_by_taps_is_autograds(dtype, window, stride, padding, dilation, side):
+    geometry = (stride[0] + 1, stride[1]), (padding, 1), (dilation, 1)
+    weight, x = drawn(8, 40, *window), drawn(2, 40, side, 7).requires_grad_()
+    out = F.conv2d(x, weight, None, *geometry)
+    layer = Layer(weight, None, *geometry, backward_to=(side, 7))
+
+    found = OneDNN(widens=True).layer(layer, out.shape, dtype)(out.detach().to(dtype))
+
+    (expected,) = torch.autograd.grad(out, x, out)
+    assert worst_row(found, expected, 1) < (1e-5 if dtype == torch.float32 else 0.03)
+
+
+def lowered(function, x, kernels):
+    """The graph of a result and its gradient, and how far each is from autograd's."""
+
+    def both_passes(x):
+        result = function(leaf := x.detach().requires_grad_())
+        return result, *torch.autograd.grad(result, leaf, result.detach())
+
+    graph, before = trace(both_passes, torch.rand_like(x)), x.clone()
+    rewrite(graph)
+    lower(graph, kernels, kernels)
+    pairs = zip(Program(graph)(x), both_passes(x), strict=True)
+    assert torch.equal(x, before)
+    return graph, [(found - expected).norm() / expected.norm() for found, expected in pairs]
+
+
+@given(st.integers(32, 100), st.permutations(range(3)))
+def test_an_activation_between_products_takes_no_pass_of_its_own(kernels, width, order):
+    first, second, bias = drawn(70, width) / 8, drawn(33, 70) / 8, drawn(70)
+    x = torch.empty_permuted((2, 5, width), order).copy_(drawn(2, 5, width))
+
+    def function(x):
+        return F.linear(F.gelu(F.linear(x.contiguous(), first, bias)), second)
+
+    graph, errors = lowered(function, x, kernels)
+
+    assert max(errors) < 0.04
+    kinds = [type(node.target) for node in graph.nodes]
+    assert (kinds.count(RowRounding), kinds.count(Elementwise)) == (4, 1)
+
+
+def test_rows_that_are_rounded_and_read_again_are_kept(kernels):
+    weight, bias = drawn(40, 40, 1, 1) / 6, drawn(40)
+
+    def pixels(x):
+        h = x * x + 1
+        h = F.conv2d(h, weight, bias).tanh() + h
+        return F.conv2d(h, weight) * F.conv2d(h, weight.flip(0), bias).relu() + h
+
+    def tokens(x):
+        h = x.permute(0, 2, 3, 1) * 2
+        out = F.linear(h, weight.flatten(1), bias)
+        return F.linear(out.flatten(1, 2).flip(1) + 1, weight.flatten(1)).view_as(h) * out + h
+
+    for function in (pixels, tokens):
+        assert max(lowered(function, drawn(2, 40, 3, 5), kernels)[1]) < 0.06
+
+
+def test_a_product_that_is_written_to_through_a_view_stays_right(kernels):
+    weight = drawn(40, 40) / 6
+
+    def function(x):
+        h = F.linear(x * 2, weight)
+        h[:, 0] *= 3
+        return F.linear(h, weight)
+
+    assert max(lowered(function, drawn(2, 5, 40), kernels)[1]) < 0.04
