@@ -11,6 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
 import torch
+from torch import Tensor
 
 Item = TypeVar("Item")
 Outcome = TypeVar("Outcome")
@@ -25,6 +26,17 @@ def worker_count() -> int:
     return threads // threads_each
 
 
+def _heap_anchor() -> Tensor:
+    """A block that lies past 450 MB of this thread's heap, none of which is touched here.
+
+    glibc hands a heap's free end back to the system. Each image would then take its memory anew,
+    a page fault at a time, which is up to a tenth of a gradient's time.
+    """
+    size = 30 * 2**20
+    torch.empty(size, dtype=torch.uint8, device="cpu")  # once freed, its like come from the heap
+    return [torch.empty(size, dtype=torch.uint8, device="cpu") for _ in range(16)][-1]
+
+
 class Workers:
     def __init__(self) -> None:
         self.count = worker_count()
@@ -32,14 +44,15 @@ class Workers:
         self._pool = ThreadPoolExecutor(self.count, thread_name_prefix="lpaa-gradient")
         all_started = threading.Barrier(self.count)
 
-        def start(_: int) -> None:
+        def start(_: int) -> Tensor:
             torch.get_num_threads()  # a thread's first use of PyTorch resets its count
             torch.set_num_threads(threads // self.count)
             torch.set_grad_enabled(False)
             all_started.wait(timeout=60)
+            return _heap_anchor()
 
         try:
-            self.map(start, range(self.count))
+            self._anchors = self.map(start, range(self.count))
         finally:
             torch.set_num_threads(threads)  # also the default of threads yet to start
 
