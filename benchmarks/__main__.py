@@ -35,7 +35,7 @@ def _compare(
     attack: lpaa.Attack, label: str, path: str, data: Dataset, device: torch.device, options
 ) -> dict:
     def run(attack: lpaa.Attack, label: str, path: str) -> RunFolder:
-        work, surrogates = options.work / label, (speed.MODELS[label],)
+        work, surrogates = options.work / label, (speed.MODELS.get(label, label),)
         return strength.make_run(attack, path, data, device, work, surrogates)
 
     clean = run(lpaa.DIM(), "ResNet-50", "fp32")
@@ -49,7 +49,8 @@ def _paths(results: Results, data: Dataset, device: torch.device, options) -> No
 
 
 def _surrogates(results: Results, data: Dataset, device: torch.device, options) -> None:
-    cases = {label: (lpaa.DIM(), label) for label in list(speed.MODELS)[1:]}
+    *quick, slowest = list(speed.MODELS)[1:]
+    cases = {label: (lpaa.DIM(), label) for label in (*quick, "resnet50.a1_in1k", slowest)}
     cases["Swin-T, seed 1"] = lpaa.DIM(seed=1), "Swin-T"
     for label in ("ResNet-50", "ViT-B"):
         cases[f"{label}, by Sprint"] = lpaa.get_attack("sprint", gradients=10), label

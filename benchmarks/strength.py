@@ -26,8 +26,8 @@ def default_paths(device: torch.device) -> list[str]:
     if device.type == "cuda":
         return ["fp32", "bf16"]
     first = "int8-mixed" if paths._cpu_has_vnni() else "int8"
-    halves = ["bf16-int8", "bf16"] if paths._cpu_has_bf16() else []
-    return ["fp32", first, *halves, "int8-backward"]
+    others = ["bf16-int8", "bf16"] if paths._cpu_has_bf16() else ["int8-late", "int8-backward"]
+    return ["fp32", first, *others]
 
 
 def make_run(

@@ -82,6 +82,24 @@ def test_integers_are_close(name, vnni, monkeypatch):
     assert 1e-3 < errors(architecture(name), "int8").max() < 0.5
 
 
+@needs_x86
+def test_late_integers_leave_the_first_layers_in_floats(capfd):
+    with seeded(0):
+        hidden = [nn.Sequential(nn.Conv2d(32, 32, 1), nn.Tanh()) for _ in range(10)]
+        model = nn.Sequential(nn.Conv2d(3, 32, 1), *hidden, nn.AdaptiveAvgPool2d(1), nn.Flatten())
+    images, labels = small_batch(1, (3, 8, 8), dtype=torch.float32)
+    assert errors(model.eval(), "int8-late", images.shape[1:]).max() < 0.1
+    engine = Engine(model, lpaa.Objective(), images.shape[1:], workload=0, precision="int8-late")
+    engine.evaluate(images, labels)
+
+    with torch.backends.mkldnn.verbose(torch.backends.mkldnn.VERBOSE_ON):
+        engine.evaluate(images, labels)
+
+    # The first three layers have 67 / 323 of the multiplications, and the fourth passes 30%.
+    calls = [line for line in capfd.readouterr().out.splitlines() if "exec,cpu,convolution" in line]
+    assert ["src:u8" in call for call in calls[:11]] == [False] * 3 + [True] * 8
+
+
 @pytest.mark.skipif(not paths._cpu_has_bf16(), reason="needs a CPU with bfloat16")
 @pytest.mark.parametrize("name", ["resnet10t", "vit_tiny_patch16_224"])
 def test_bf16_with_integer_layers_is_close(name, monkeypatch):
@@ -113,8 +131,8 @@ def test_without_bf16_instructions_floats_are_multiplied_in_float32(name, monkey
     ("bf16", "vnni", "expected"),
     [
         (True, True, ["int8-mixed", "bf16-int8", "bf16", "fused"]),
-        (False, True, ["int8-mixed", "int8-backward", "fused"]),
-        (False, False, ["int8", "int8-backward", "fused"]),
+        (False, True, ["int8-mixed", "int8-late", "int8-backward", "fused"]),
+        (False, False, ["int8", "int8-late", "int8-backward", "fused"]),
     ],
 )
 def test_each_kind_of_cpu_tries_only_what_it_has_instructions_for(

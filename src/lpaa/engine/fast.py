@@ -14,8 +14,8 @@ from lpaa.engine.cache import Cache
 from lpaa.engine.callers_model import private_copy
 from lpaa.engine.concatenation import GrowingConcatenation
 from lpaa.engine.cuda import Replay
-from lpaa.engine.lower import lower
-from lpaa.engine.paths import Path, rows_per_program
+from lpaa.engine.lower import lower, mark_opening
+from lpaa.engine.paths import PATHS, Path, rows_per_program
 from lpaa.engine.probes import probe_images
 from lpaa.engine.program import Program
 from lpaa.engine.rewrite import rewrite
@@ -116,7 +116,11 @@ class Fast:
         example = _tiled(probes[:1], rows), _tiled(labels[:1], rows)
         graph = trace(gradient, *example)
         rewrite(graph)
-        lower(graph, forward, backward, self._workers if device.type == "cpu" else None)
+        opening = None
+        if self._path.float_share:
+            mark_opening(graph, self._path.float_share)
+            opening = PATHS["fused"].kernels(device, backward=False)
+        lower(graph, forward, backward, self._workers if device.type == "cpu" else None, opening)
         program = Replay(Program(graph), *example) if device.type == "cuda" else Program(graph)
         self._check(program, rows, probes[1:], labels[1:])
         return program

@@ -52,13 +52,35 @@ class Kernels:
         """Replace other operations, where there is a better way to do them."""
 
 
+def mark_opening(graph: Graph, share: float) -> None:
+    """Mark the forward nodes within this share of the multiplications from image to loss."""
+    spent: dict[Node, int] = {}
+    for node in graph.nodes:
+        if node.op == "call_function" and not node.meta.get("backward"):
+            spent[node] = max((spent.get(each, 0) for each in node.all_input_nodes), default=0)
+            if isinstance(node.target, Layer):
+                spent[node] += node.target.weight[0].numel() * value_of(node).shape.numel()
+    allowed = share * max(spent.values())
+    for node, count in spent.items():
+        node.meta["opening"] = count <= allowed
+
+
 def lower(
-    graph: Graph, forward: Kernels, backward: Kernels, workers: Workers | None = None
+    graph: Graph,
+    forward: Kernels,
+    backward: Kernels,
+    workers: Workers | None = None,
+    opening: Kernels | None = None,
 ) -> None:
-    """On a CPU, give the workers that will run it: oneDNN packs weights for their thread count."""
+    """On a CPU, give the workers that will run it: oneDNN packs weights for their thread count.
+
+    `opening` is for the nodes that `mark_opening` marked.
+    """
 
     def kernels_of(node: Node) -> Kernels:
-        return backward if node.meta.get("backward") else forward
+        if node.meta.get("backward"):
+            return backward
+        return opening if opening and node.meta.get("opening") else forward
 
     def build(node: Node) -> None:
         source = value_of(node.all_input_nodes[0])

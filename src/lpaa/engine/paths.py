@@ -26,6 +26,8 @@ class Path:
     fallback: str = EXACT
     integer_forward: bool = False
     integer_backward: bool = False
+    float_share: float = 0
+    """Of an integer forward pass's multiplications, how many at its start stay in floats."""
 
     def kernels(self, device: torch.device, *, backward: bool) -> Kernels:
         if self.integer_backward if backward else self.integer_forward:
@@ -46,6 +48,7 @@ class Path:
 
 
 # Rounding the forward pass flips ReLUs, which some models' gradients do not survive.
+# What the first layers round off, all the others amplify.
 # Rounding the backward pass, which is linear, only adds a little noise.
 PATHS = {
     path.name: path
@@ -59,7 +62,11 @@ PATHS = {
         ),
         Path("int8-backward", torch.float32, 0.9, "fused", integer_backward=True),
         Path(
-            "int8", torch.float32, 0.75, "int8-backward",
+            "int8-late", torch.float32, 0.75, "int8-backward",
+            integer_forward=True, integer_backward=True, float_share=0.3,
+        ),
+        Path(
+            "int8", torch.float32, 0.75, "int8-late",
             integer_forward=True, integer_backward=True,
         ),
     )
@@ -77,7 +84,7 @@ def first_path(
 def next_path(path: Path) -> Path | None:
     """What to try once this one has failed, or None for the exact one."""
     if path.fallback == "bf16-int8" and not _cpu_has_bf16():
-        return PATHS["int8-backward"]
+        return PATHS["int8-late"]
     return PATHS.get(path.fallback)
 
 
