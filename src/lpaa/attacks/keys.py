@@ -4,21 +4,21 @@ import hashlib
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-Words = TypeVar("Words", Tensor, NDArray[np.int64])
+from lpaa.engine.cuda import elementwise
 
 # SplitMix64 (Steele, Lea and Flood, 2014), as signed integers because PyTorch has no others.
 _INCREMENT = 0x9E3779B97F4A7C15 - 2**64
 _ROUNDS = ((30, 0xBF58476D1CE4E5B9 - 2**64), (27, 0x94D049BB133111EB - 2**64), (31, None))
 
 
-def _mix(words: Words) -> Words:
+def _mix[Words: (Tensor, NDArray[np.int64])](words: Words) -> Words:
     """SplitMix64's finaliser, in place."""
     for shift, factor in _ROUNDS:
         high = words >> shift
@@ -29,9 +29,24 @@ def _mix(words: Words) -> Words:
     return words
 
 
+def _mixed_sum(states: Tensor, counters: Tensor) -> Tensor:
+    """The finaliser is many passes over memory, unless it is one kernel or stays in a cache."""
+    if states.is_cuda:
+        rounds = "".join(f"w ^= w >> {shift}; w *= {factor or 1}; " for shift, factor in _ROUNDS)
+        return elementwise(f"unsigned long long w = x; w += y; {rounds}return w;", "xy")(
+            states, counters
+        )
+    words = states + counters
+    for part in words.view(-1).split(2**17) if words.is_cpu else [words]:
+        _mix(part)
+    return words
+
+
 def sent_to(device: torch.device, tensor: Tensor) -> Tensor:
-    # CUDA stages the values at once. MPS would read them later, when they may have been freed.
-    return tensor.to(device, non_blocking=device.type == "cuda")
+    if device.type == "cuda" and tensor.is_cpu:
+        # From ordinary memory, a large copy would wait for all the GPU's work so far.
+        return tensor.contiguous().pin_memory().to(device, non_blocking=True)
+    return tensor.to(device)
 
 
 def _hash(*parts: object) -> int:
@@ -103,8 +118,5 @@ class Keys:
         words = math.ceil(count * dtype.itemsize / 8)
         counters = torch.arange(1, words + 1, device=self.device) * _INCREMENT
         states = sent_to(self.device, torch.from_numpy(self.states))
-        drawn = states.contiguous()[..., None] + counters
-        # The mix is many passes, which a CPU's cache can hold only a part at a time.
-        for part in drawn.view(-1).split(2**17) if drawn.is_cpu else [drawn]:
-            _mix(part)
+        drawn = _mixed_sum(states.contiguous()[..., None], counters)
         return drawn.view(dtype)[..., :count].reshape(self.states.shape + shape)

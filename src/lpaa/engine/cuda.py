@@ -102,11 +102,15 @@ def _fuse_mask_and_sum(total: Node) -> None:
             return
 
 
-@cache
 def _fused(expression: str) -> Kernel:
-    """A kernel of three tensors, which PyTorch compiles at first use."""
-    name = f"lpaa_{crc32(expression.encode())}"
-    code = f"template <typename T> T {name}(T x, T y, T z) {{ return {expression}; }}"
+    return elementwise(f"return {expression};", "xyz")
+
+
+@cache
+def elementwise(body: str, names: str) -> Kernel:
+    """A C++ function of one element per tensor, as a kernel that PyTorch compiles at first use."""
+    parameters = ", ".join(f"T {name}" for name in names)
+    code = f"template <typename T> T lpaa_{crc32(body.encode())}({parameters}) {{ {body} }}"
     return jiterator._create_jit_fn(code)
 
 

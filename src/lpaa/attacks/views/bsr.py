@@ -105,7 +105,7 @@ class ShuffleRotate(View):
         rows, columns = _strips(points, draw.keys, np.full(len(points), 3), 1)
         angles = draw.keys.at("angles").symmetric(3) * math.radians(self.degrees)
         angle = angles.gather(1, on_device(rows.piece, points))[..., None]
-        whole = points.new_tensor(points.shape[3])
+        whole = points.new_full((), points.shape[3])
         return _rotated(points, _span(rows, points, 2), (columns.to(points), 0, whole), angle)
 
     def _blocks(self, points: Tensor, keys: Keys) -> Tensor:

@@ -57,7 +57,7 @@ def _matrices(at: Tensor, weights: Tensor) -> Tensor:
 
 def cosine_basis(pixel: Tensor, length: int | Tensor) -> Tensor:
     """The orthonormal DCT-II, frequency by pixel, for (..., side) positions in their pieces."""
-    frequency, length = pixel[..., None], torch.as_tensor(length).to(pixel)[..., None]
+    frequency, length = pixel[..., None], on_device(length, pixel).to(pixel)[..., None]
     scale = ((2 - (frequency == 0).to(pixel)) / length).sqrt()
     return ((pixel[..., None, :] + 0.5) * (frequency * torch.pi / length)).cos_().mul_(scale)
 
