@@ -1,4 +1,4 @@
-PYTHON ?= python3
+PYTHON ?= $(shell command -v python$(shell cat .python-version) || echo python3)
 BIN := .venv/bin
 
 .PHONY: demo test lint pin
@@ -15,10 +15,12 @@ lint: .venv/installed
 	$(BIN)/mypy
 
 pin: .venv/installed
-	$(BIN)/uv pip compile --quiet --universal --python-version 3.11 --extra dev \
+	$(BIN)/uv pip compile --quiet --universal --upgrade --extra dev \
 		--no-header --no-annotate pyproject.toml --output-file constraints.txt
 
-.venv/installed: pyproject.toml constraints.txt
-	$(PYTHON) -m venv .venv
+.venv/installed: pyproject.toml constraints.txt .venv/pyvenv.cfg
 	$(BIN)/python -m pip install --constraint constraints.txt --editable '.[dev]'
 	touch $@
+
+.venv/pyvenv.cfg: .python-version
+	$(PYTHON) -m venv --clear .venv

@@ -94,7 +94,8 @@ def test_imports_stay_light(code, unwanted):
 def test_the_demo_fools_models_that_it_never_attacked(cli, tmp_path):
     assert cli("demo", "--out", tmp_path)[0] == 0
 
-    weak, strong = (lpaa.score(tmp_path / run, "convnext_tiny") for run in ("mifgsm", "lpaa"))
+    shown = "convnext_tiny.fb_in1k"
+    weak, strong = (lpaa.score(tmp_path / run, shown) for run in ("mifgsm", "lpaa"))
     assert strong["clean_accuracy"][0] == 1
     assert strong["success"][0] >= max(2 / 3, weak["success"][0])
     assert Image.open(tmp_path / "demo.png").width > 1000

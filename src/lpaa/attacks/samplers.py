@@ -135,7 +135,7 @@ class PatchOut(Sampler):
 
     def _kept(self, rows: Rows) -> Tensor:
         y, x = (np.arange(side) // self.patch for side in rows.images.shape[2:])
-        grid = y[-1] + 1, x[-1] + 1
+        grid = int(y[-1]) + 1, int(x[-1]) + 1
         kept = rows.keys.permutation(grid[0] * grid[1]) < max(
             1, round(self.share * grid[0] * grid[1])
         )

@@ -138,7 +138,7 @@ class _Trial:
 
     def is_surely_better(self, first: Marks, second: Marks) -> bool:
         """Far above both chance and `second`."""
-        wins, losses = (first & ~second).sum(), (second & ~first).sum()
+        wins, losses = int((first & ~second).sum()), int((second & ~first).sum())
         luck = binomial_tail(int(first.sum()), len(first), 1 / self._model.classes)
         is_sure = luck < 1e-4 and first.mean() >= 0.5
         return bool(is_sure and wins >= max(3 * losses + 2, len(first) / 8))

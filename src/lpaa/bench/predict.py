@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from itertools import groupby, islice
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -20,16 +20,13 @@ from lpaa.engine.state import is_out_of_memory, own_autograd_state, without_tf32
 from lpaa.errors import InputError
 from lpaa.models.classifier import name_of
 
-Item = TypeVar("Item")
-Outcome = TypeVar("Outcome")
-
 
 class Predictions(NamedTuple):
     classes: NDArray[np.int64]
     confidences: NDArray[np.float64]
 
 
-def read_ahead(
+def read_ahead[Item, Outcome](
     read: Callable[[Item], Outcome], items: Iterable[Item], ahead: int = 16
 ) -> Iterator[Outcome]:
     """`map` in threads, holding at most `ahead` results."""

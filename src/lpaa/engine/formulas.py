@@ -68,11 +68,11 @@ def _hardtanh(x: Vector, low: float = -1, high: float = 1) -> Vector:
 
 
 def _hardtanh_backward(gradient: Vector, x: Vector, low: float, high: float) -> Vector:
-    return x.choose("<=", low, 0, x.choose(">=", high, 0, gradient))
+    return x.choose(">", low, x.choose("<", high, gradient, 0), 0)
 
 
 def _hardswish_backward(gradient: Vector, x: Vector) -> Vector:
-    return x.choose("<=", -3, 0, x.choose("<", 3, gradient * (x * (1 / 3) + 0.5), gradient))
+    return x.choose("<=", -3, 0, x.choose(">=", 3, gradient, gradient * (x * (1 / 3) + 0.5)))
 
 
 FORMULAS: dict[Any, Callable[..., Vector]] = {
