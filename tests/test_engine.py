@@ -15,6 +15,7 @@ from torch.testing import assert_close
 import lpaa
 from lpaa.engine import fast
 from lpaa.engine.engine import Engine
+from lpaa.engine.workers import Workers
 
 X, Y = small_batch(4, dtype=torch.float32)
 
@@ -126,6 +127,17 @@ def test_the_cache_does_not_keep_a_model_alive():
     gc.collect()
 
     assert reference() is None
+
+
+def test_workers_start_without_room_for_their_heaps(monkeypatch):
+    def refuse(*_, **__):
+        raise RuntimeError("DefaultCPUAllocator: can't allocate memory")
+
+    with monkeypatch.context() as patched:
+        patched.setattr(torch, "UntypedStorage", refuse)
+        workers = Workers()
+
+    assert workers.map(abs, [-1, 2]) == [1, 2]
 
 
 def test_a_view_that_runs_out_of_memory_gets_smaller_batches():

@@ -44,7 +44,7 @@ def errors(model, precision, shape=(3, 64, 64), objective=None, device="cpu"):
     images, labels = small_batch(3, shape, dtype=torch.float32)
     objective = objective or lpaa.Objective()
     exact = Engine(model, objective, images.shape[1:], workload=0).evaluate(images, labels)
-    settings = {"workload": 0, "images": 100, "precision": precision}
+    settings = {"workload": 0, "many": True, "precision": precision}
     engine = Engine(model.to(device), objective, images.shape[1:], **settings)
     with torch.no_grad():
         found = engine.evaluate(images.to(device), labels.to(device))
@@ -287,11 +287,11 @@ def test_portable_kernels_match_too(monkeypatch):
 
 @needs_x86
 @pytest.mark.parametrize("name", ["resnet10t", "vit_tiny_patch16_224"])
-@pytest.mark.parametrize("planned", [1, 100])
-def test_integer_results_do_not_depend_on_the_batch(name, planned, monkeypatch):
+@pytest.mark.parametrize("many", [False, True])
+def test_integer_results_do_not_depend_on_the_batch(name, many, monkeypatch):
     monkeypatch.setattr(paths, "_cpu_has_vnni", lambda: False)
     images, labels = small_batch(5, (3, 64, 64), 0, torch.float32)
-    settings = {"workload": 0, "images": planned, "precision": "int8"}
+    settings = {"workload": 0, "many": many, "precision": "int8"}
     engine = Engine(architecture(name), lpaa.Objective(), images.shape[1:], **settings)
 
     together = engine.evaluate(images, labels).gradient

@@ -2,13 +2,17 @@
 
 import json
 import shutil
+from functools import partial
 
 import pytest
+import timm
+import torch
 from helpers import files_in, small_classifier, write_data
 
 import lpaa
 from lpaa.data.images import read_image
 from lpaa.data.run_folder import RunFolder
+from lpaa.engine import paths
 
 ATTACK = lpaa.LPAA(n=2, steps=3)
 
@@ -132,3 +136,22 @@ def test_a_small_trial_does_not_hold_a_longer_run_on_the_exact_path(data, tmp_pa
 
     paths = json.loads((run / "manifest.json").read_text())["precision"].split("+")
     assert (paths[0], len(paths)) == ("fp32", 2 if precision == "auto" else 1)
+
+
+@pytest.mark.skipif(not paths._is_x86(), reason="needs an x86 CPU")
+def test_a_trial_in_integers_grows_into_the_unbroken_run(data, tmp_path, monkeypatch, request):
+    monkeypatch.setattr(paths, "_cpu_has_vnni", lambda: False)
+    request.addfinalizer(partial(torch.set_num_threads, torch.get_num_threads()))
+    torch.set_num_threads(1)  # a lone image would have all the threads, and sum in another order
+    torch.manual_seed(0)
+    model, images = timm.create_model("resnet10t").eval(), lpaa.load_data(data)
+    options = {"size": 64, "precision": "int8", "force": True}
+
+    run(images[:1], tmp_path / "grown", model=model, **options)
+    grown, unbroken = (
+        run(images, tmp_path / name, model=model, **options) for name in ("grown", "unbroken")
+    )
+
+    assert RunFolder(grown).manifest()["precision"] == "int8"
+    assert len(files_in(grown, "images/*.png")) == len(images)
+    assert files_in(grown, "**/*.png") == files_in(unbroken, "**/*.png")

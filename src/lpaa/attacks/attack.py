@@ -23,6 +23,7 @@ from lpaa.attacks.rules import Momentum, Rule
 from lpaa.attacks.samplers import LPA, Point, Sampler
 from lpaa.attacks.views import View
 from lpaa.engine.engine import Engine
+from lpaa.engine.paths import are_many
 from lpaa.engine.state import own_autograd_state
 from lpaa.errors import (
     InputError,
@@ -185,7 +186,7 @@ class Attack:
             self.objective,
             images.shape[1:],
             workload=len(images) * self.cost,
-            images=len(images),
+            many=are_many(len(images)),
             precision=precision,
             batch_size=batch_size,
         )

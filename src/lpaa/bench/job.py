@@ -54,7 +54,8 @@ class Job:
         shares_set_up = self.read.size or all(surrogate.size for surrogate in self.surrogates)
         workload = self.attack.cost * (self._planned if shares_set_up else 1)
         options: dict[str, Any] = {"precision": precision, "batch_size": batch_size}
-        options["images"] = self._planned if self.read.size else 1
+        # Even for a trial of a few, which should round as the whole run would.
+        options["many"] = self.read.size is not None
         return Engine(models, self.attack.objective, shape, workload=workload, **options)
 
     def open(self, data: Dataset, *, only_correct: bool = False) -> None:

@@ -3,7 +3,7 @@
 import logging
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -19,7 +19,6 @@ from lpaa.engine.surrogate import Evaluation, Exact, Objective, Surrogate, Unsup
 from lpaa.errors import InputError, require_choice, require_count
 
 log = logging.getLogger("lpaa")
-Outcome = TypeVar("Outcome")
 
 
 class Engine:
@@ -27,7 +26,7 @@ class Engine:
 
     Models that share a size of their own take images of any size, with one set-up.
     `workload` is how many gradients will be asked for, which says what set-up is worth its time.
-    `images` is how many images can be attacked side by side.
+    `many` says that images will come in whole chunks, so that a core may take them in pairs.
     """
 
     def __init__(
@@ -37,7 +36,7 @@ class Engine:
         shape: torch.Size,
         *,
         workload: int,
-        images: int = 1,
+        many: bool = False,
         precision: str = "auto",
         batch_size: int | None = None,
     ) -> None:
@@ -48,7 +47,7 @@ class Engine:
         self._objective, self._shape = objective, _working_shape(self._models, shape)
         sizes = [shape[1:], *filter(None, map(size_of, self._models))]
         self._largest = torch.Size((shape[0], *max(sizes, key=math.prod)))
-        self._asked_for, self._batch_size, self._images = precision, batch_size, images
+        self._asked_for, self._batch_size, self._many = precision, batch_size, many
 
         self.device, models_dtype = placement_of(self._models[0])
         self.dtype = torch.promote_types(models_dtype, torch.float32)
@@ -117,7 +116,7 @@ class Engine:
             self.on_gradients(count)
         return evaluation
 
-    def within_memory(self, work: Callable[[], Outcome]) -> Outcome:
+    def within_memory[Outcome](self, work: Callable[[], Outcome]) -> Outcome:
         """Do the work again, in smaller batches, if its samplers or views run out of memory."""
         counted = self.gradients
         while True:
@@ -153,7 +152,7 @@ class Engine:
         if self._path is None:
             return self._exact
         self._cache = cache_for(self._models, self._logits)
-        models, sizes = self._giving_logits, (self.batch_size, self._images)
+        models, sizes = self._giving_logits, (self.batch_size, self._many)
         return Fast(models, self._objective, self._path, self._exact, self._cache, *sizes)
 
     def _leave_path(self, reason: Unsupported) -> None:

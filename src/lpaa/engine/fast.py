@@ -44,15 +44,15 @@ class Fast:
         exact: Surrogate,
         cache: Cache,
         most_rows: int,
-        images: int,
+        many: bool,
     ) -> None:
         self._models, self._objective, self._path = models, objective, path
         self._exact, self._cache, self._most_rows = exact, cache, most_rows
-        self._images = images
+        self._many = many
         self._sizes: set[int] = set()
 
     def __call__(self, points: Tensor, labels: Tensor) -> Evaluation:
-        rows = min(rows_per_program(self._path, points, self._images), self._most_rows)
+        rows = min(rows_per_program(self._path, points, many=self._many), self._most_rows)
         if len(self._sizes) == _PROGRAMS_KEPT:  # ever new sizes would mean ever new builds
             rows = min((size for size in self._sizes if size >= rows), default=max(self._sizes))
         self._sizes.add(rows)

@@ -1,7 +1,7 @@
 """Integer CPU kernels: 8-bit inputs, scaled as they come, and weights of 7 or 8 bits.
 
-Scales come from the image, pixel or token at hand, so nothing is calibrated and no image affects
-another.
+Scales come from the image, pixel or token at hand, so nothing is calibrated and no image's rounding
+affects another's.
 """
 
 from dataclasses import dataclass, replace
@@ -42,21 +42,20 @@ class Int8(OneDNN):
     """A convolution's, to each side of zero."""
 
     def prepare(self, node: Node) -> None:
-        node.meta["rough"] = True
-        if isinstance(node.target, Layer):
-            layer, x = flipped(node.target) or node.target, value_of(node.all_input_nodes[0])
-            if (
-                self._is_product(layer)
-                and layer.stride == (1, 1)
-                and _gains(layer, x.shape, x.dtype)
-            ):
-                split_product(node, self.product)
+        node.meta["rough"] = True  # formulas need be no finer than bytes
+        if not isinstance(node.target, Layer) or node.target.stride != (1, 1):
+            return
+        layer, x = flipped(node.target) or node.target, value_of(node.all_input_nodes[0])
+        if self._is_product(layer) and _gains(layer, x.shape, x.dtype):
+            split_product(node, self.product)
 
     def improve(self, graph: Graph) -> None:
         super().improve(graph)
         apply_rules(graph.nodes, fuse_rounding)
 
     def forward(self, layer: Layer, shape: torch.Size, dtype: torch.dtype) -> Kernel:
+        if layer.bare_shape:
+            return _product(layer, shape, dtype, self.product)
         if not _gains(layer, shape, dtype):
             return super().forward(layer, shape, dtype)
         if not _is_pointwise(layer) or layer.stride == (1, 1):
@@ -126,11 +125,8 @@ def _convolution(layer: Layer, shape: torch.Size, weight_levels: int) -> Kernel:
     )
     geometry = layer.stride, (0, 0), layer.dilation, layer.groups
     weight = onednn.qconv_prepack(integers, scales, 1.0, 0, *geometry, padded)
-    zeros, bias, outputs = (
-        torch.zeros(len(scales), dtype=torch.long),
-        layer.bias_or_zeros(),
-        len(scales),
-    )
+    bias, outputs = layer.bias_or_zeros(), len(scales)
+    zeros = torch.zeros(outputs, dtype=torch.long)
     ending = "relu" if layer.relu else "none"
     convolve = onednn.qconv_pointwise.default._op
 

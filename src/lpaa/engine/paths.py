@@ -154,17 +154,18 @@ def chunk_size(device: torch.device, shape: torch.Size) -> int:
     return micro_batch(device, shape, fast=True)
 
 
-def rows_per_program(path: Path, points: Tensor, images: int) -> int:
-    """A program has a fixed number of rows. Few distinct numbers mean few programs to build.
+def are_many(images: int) -> bool:
+    """Whether each core would have its most."""
+    return images >= MOST_IMAGES * worker_count()
 
-    `images` is how many the whole run attacks side by side.
-    """
+
+def rows_per_program(path: Path, points: Tensor, *, many: bool) -> int:
+    """A program has a fixed number of rows. Few distinct numbers mean few programs to build."""
     count = len(points)
     if points.device.type == "cpu":
         if path.integer_backward:
             # Images share the price of each call. With VNNI most layers take one image a call.
-            are_enough = images >= MOST_IMAGES * worker_count()
-            return MOST_IMAGES if are_enough and not _cpu_has_vnni() else 1
+            return MOST_IMAGES if many and not _cpu_has_vnni() else 1
         share = math.ceil(count / worker_count())
         return min(_usual_images_in(1, points.shape), 1 << (share - 1).bit_length())
     return 1 << (count - 1).bit_length() if count <= 16 else 16 * math.ceil(count / 16)

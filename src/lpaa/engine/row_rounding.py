@@ -36,9 +36,8 @@ class RowRounding(Elementwise):
         plan, fitted = self._fit(operands)
         levels = torch.empty_strided(*self._levels, dtype=torch.uint8, device="cpu")
         steps = torch.empty(self.steps_shape, dtype=torch.float32, device="cpu")
-        _, spare, _ = scratch.tensors((0,), (1,), self.shape[self.axis])
         out = self._out(plan, fitted) if self._keeps else levels
-        plan.run(out, *fitted, steps, levels, spare)
+        plan.run(out, *fitted, steps, levels, scratch.floats(self.shape[self.axis]))
         return levels, steps, out
 
     def _kernel(self, *layout: Any) -> Callable[..., None]:

@@ -26,5 +26,8 @@ class _Scratch(threading.local):
             self._views[key] = self._bytes.as_strided(shape, strides), *self._floats[:, :floats]
         return self._views[key]
 
+    def floats(self, count: int) -> Tensor:
+        return self.tensors((0,), (1,), count)[1]
+
 
 scratch = _Scratch()

@@ -78,4 +78,6 @@ def fuse_rounding(node: Node) -> bool:
     substitute(source, operator.getitem, both, 2)
     node.replace_all_uses_with(both)
     node.graph.erase_node(node)
+    if not source.users:
+        node.graph.erase_node(source)
     return True

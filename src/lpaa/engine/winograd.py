@@ -81,11 +81,13 @@ def winograd(layer: Layer, shape: torch.Size) -> Kernel | None:
     tiles, points = images * tiling.count(*size), tiling.reads**2
     product = NarrowProduct(weight.view(-1, inputs), tiles, points)
     layout = product.layout(tiles, points * inputs)
+    # For all the steps, a padded line and one row, or one tile's sums.
     room = max(tiles * points, (size[1] + 3) * inputs, points * outputs)
     enter = _enter.given(
         tiling, product.reach, images, row_length(inputs), *shape[2:], *layer.padding
     )
     leave = _leave.given(tiling, layer.relu, images, row_length(outputs), *size)
+    # One axis is unrolled, with its factors compiled in. The other reads these in a loop.
     entering, leaving = (
         torch.from_numpy(each).float().contiguous() for each in (tiling.entering, tiling.leaving)
     )

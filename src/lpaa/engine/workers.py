@@ -8,13 +8,9 @@ arithmetic whatever else is in its batch.
 import threading
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
-from typing import TypeVar
+from functools import partial
 
 import torch
-from torch import Tensor
-
-Item = TypeVar("Item")
-Outcome = TypeVar("Outcome")
 
 # Python's share of a program runs under one lock, which more workers than this would queue for.
 _MOST_WORKERS = 8
@@ -26,15 +22,18 @@ def worker_count() -> int:
     return threads // threads_each
 
 
-def _heap_anchor() -> Tensor:
+def _heap_anchor() -> torch.UntypedStorage | None:
     """A block that lies past 450 MB of this thread's heap, none of which is touched here.
 
     glibc hands a heap's free end back to the system. Each image would then take its memory anew,
     a page fault at a time, which is up to a tenth of a gradient's time.
     """
-    size = 30 * 2**20
-    torch.empty(size, dtype=torch.uint8, device="cpu")  # once freed, its like come from the heap
-    return [torch.empty(size, dtype=torch.uint8, device="cpu") for _ in range(16)][-1]
+    block = partial(torch.UntypedStorage, 30 * 2**20, device="cpu")
+    try:
+        block()  # once freed, its like come from the heap
+        return [block() for _ in range(16)][-1]
+    except RuntimeError:  # a limit on address space
+        return None
 
 
 class Workers:
@@ -44,7 +43,7 @@ class Workers:
         self._pool = ThreadPoolExecutor(self.count, thread_name_prefix="lpaa-gradient")
         all_started = threading.Barrier(self.count)
 
-        def start(_: int) -> Tensor:
+        def start(_: int) -> object:
             torch.get_num_threads()  # a thread's first use of PyTorch resets its count
             torch.set_num_threads(threads // self.count)
             torch.set_grad_enabled(False)
@@ -56,5 +55,7 @@ class Workers:
         finally:
             torch.set_num_threads(threads)  # also the default of threads yet to start
 
-    def map(self, function: Callable[[Item], Outcome], items: Iterable[Item]) -> list[Outcome]:
+    def map[Item, Outcome](
+        self, function: Callable[[Item], Outcome], items: Iterable[Item]
+    ) -> list[Outcome]:
         return list(self._pool.map(function, items))

@@ -60,7 +60,8 @@ def _attack_cost(units: Sequence[AttackUnit], bench: Workbench) -> Cost:
     def seconds_per_gradient() -> float:
         engine = Engine(
             [each.model for each in models], objective, pixels.shape,
-            workload=unit.planned * unit.cost, images=unit.planned, precision=unit.precision,
+            workload=unit.planned * unit.cost, precision=unit.precision,
+            many=unit.read.size is not None,
         )  # fmt: skip
         rows = engine.chunk_size
         points = (pixels.to(engine.device) / 255).repeat(rows, 1, 1, 1)
