@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from lpaa.attacks.inputs import Ids, Labels, check_images, checked_ids, checked_labels
-from lpaa.attacks.keys import Keys
+from lpaa.attacks.keys import Keys, sent_to
 from lpaa.errors import InputError
 
 
@@ -78,7 +78,10 @@ class Partners:
         """For each key, the `rank`-th of that image's partners in the key's shuffled order."""
         lots = keys.on_host().uniform(len(self.pool.images)).numpy() + ~self.allowed[image]
         chosen = lots.argsort(1, kind="stable")[np.arange(len(lots)), rank]
-        return self.pool.images[torch.from_numpy(chosen)].to(keys.device, keys.dtype)
+        # Many rows share a partner, which is sent to the device once.
+        distinct, places = map(torch.from_numpy, np.unique(chosen, return_inverse=True))
+        images = self.pool.images[sent_to(self.pool.images.device, distinct)]
+        return sent_to(keys.device, images.to(keys.dtype))[sent_to(keys.device, places)]
 
 
 def _digests(images: Tensor) -> NDArray[np.str_]:

@@ -5,11 +5,12 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from lpaa.attacks.keys import Keys
-from lpaa.attacks.step import Draw, Numbers, on_device
+from lpaa.attacks.keys import Keys, sent_to
+from lpaa.attacks.step import Draw, Numbers
 from lpaa.attacks.views import View, geometry
 from lpaa.attacks.views.operators import Family, apply_each
 from lpaa.errors import require_choice, require_count, require_number
@@ -18,10 +19,10 @@ from lpaa.errors import require_choice, require_count, require_number
 class Shuffle(NamedTuple):
     """For each pixel of a shuffled axis, where it comes from. All are (..., side)."""
 
-    source: Numbers
-    piece: Numbers
-    start: Numbers
-    length: Numbers
+    source: Tensor
+    piece: Tensor
+    start: Tensor
+    length: Tensor
 
 
 def cut(weights: NDArray[np.float64], side: int) -> Numbers:
@@ -39,14 +40,15 @@ def shuffle(keys: Keys, side: int, pieces: Numbers, least_weight: float) -> Shuf
     weights = keys.at("weights").on_host().uniform(most).numpy() + least_weight + 1e-12
     lengths = cut(weights * (np.arange(most) < pieces[..., None]), side)
     order = keys.at("order").permutation(most)
-    ends, pixel = np.take_along_axis(lengths, order, -1).cumsum(-1), np.arange(side)
-    place = (pixel[:, None] >= ends[..., None, :]).sum(-1)
-    piece = np.take_along_axis(order, place, -1)
-    length, old_end = (
-        np.take_along_axis(each, piece, -1) for each in (lengths, lengths.cumsum(-1))
+    start, length = (
+        np.take_along_axis(each, order, -1) for each in (lengths.cumsum(-1) - lengths, lengths)
     )
-    source = pixel - np.take_along_axis(ends, place, -1) + old_end
-    return Shuffle(source, piece, old_end - length, length)
+    ends = length.cumsum(-1)
+    table = torch.from_numpy(np.stack([ends, start + length - ends, order, start, length]))
+    table = sent_to(keys.device, table)
+    place = geometry.pieces_of(table[0], side)
+    shift, *rest = table[1:].gather(-1, place.expand(4, *place.shape))
+    return Shuffle(shift + torch.arange(side, device=keys.device), *rest)
 
 
 def _strips(
@@ -56,8 +58,8 @@ def _strips(
     height, width = points.shape[2:]
     rows = shuffle(keys.at("strips"), height, pieces, least_weight)
     by_strip = keys.at("pieces")[:, None].each(np.arange(pieces.max()))
-    columns = on_device(shuffle(by_strip, width, pieces[:, None], least_weight).source, points)
-    return rows, columns.gather(1, on_device(rows.piece, points)[..., None].expand(-1, -1, width))
+    columns = shuffle(by_strip, width, pieces[:, None], least_weight).source
+    return rows, columns.gather(1, rows.piece[..., None].expand(-1, -1, width))
 
 
 def _on_either_axis(points: Tensor, draw: Draw, by_rows: Family, settings: list[float]) -> Tensor:
@@ -73,8 +75,7 @@ def shuffle_strips(points: Tensor, draw: Draw, pieces: Tensor) -> Tensor:
 
     def by_rows(points: Tensor, draw: Draw, pieces: Tensor) -> Tensor:
         rows, columns = _strips(points, draw.keys, pieces.long().numpy(), 0)
-        first = on_device(rows.source * points.shape[3], points)
-        return geometry.take(points, columns + first[..., None])
+        return geometry.take(points, columns.add_(rows.source[..., None], alpha=points.shape[3]))
 
     return _on_either_axis(points, draw, by_rows, pieces.tolist())
 
@@ -104,7 +105,7 @@ class ShuffleRotate(View):
     def _rotated_strips(self, points: Tensor, draw: Draw, _: Tensor) -> Tensor:
         rows, columns = _strips(points, draw.keys, np.full(len(points), 3), 1)
         angles = draw.keys.at("angles").symmetric(3) * math.radians(self.degrees)
-        angle = angles.gather(1, on_device(rows.piece, points))[..., None]
+        angle = angles.gather(1, rows.piece)[..., None]
         whole = points.new_full((), points.shape[3])
         return _rotated(points, _span(rows, points, 2), (columns.to(points), 0, whole), angle)
 
@@ -113,7 +114,7 @@ class ShuffleRotate(View):
         rows, columns = (shuffle(keys.at(axis), points.shape[axis], two, 0) for axis in (2, 3))
         within = math.erf(math.sqrt(2))  # two standard deviations
         angles = (keys.at("angles").symmetric(4) * within).erfinv() * math.sqrt(2) * 0.2
-        block = on_device(2 * rows.piece[:, :, None] + columns.piece[:, None, :], points)
+        block = 2 * rows.piece[:, :, None] + columns.piece[:, None, :]
         angle = angles.gather(1, block.flatten(1)).view_as(block)
         return _rotated(points, _span(rows, points, 2), _span(columns, points, 1), angle)
 
@@ -123,8 +124,8 @@ Span = tuple[Tensor, Tensor | int, Tensor]
 
 
 def _span(shuffled: Shuffle, like: Tensor, new_axis: int) -> Span:
-    arrays = np.stack([shuffled.source, shuffled.start, shuffled.length]).astype(np.float64)
-    source, start, length = on_device(arrays, like).unsqueeze(1 + new_axis)
+    stacked = torch.stack([shuffled.source, shuffled.start, shuffled.length])
+    source, start, length = stacked.to(like).unsqueeze(1 + new_axis)
     return source, start, length
 
 

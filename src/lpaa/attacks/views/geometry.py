@@ -14,6 +14,12 @@ def pixels(side: int, like: Tensor) -> Tensor:
     return torch.arange(side, dtype=like.dtype, device=like.device)
 
 
+def pieces_of(ends: Tensor, side: int) -> Tensor:
+    """Each pixel's piece, on axes whose pieces stop before these (..., pieces) pixels."""
+    pixel = torch.arange(side, device=ends.device).repeat(*ends.shape[:-1], 1)
+    return torch.searchsorted(ends, pixel, right=True)
+
+
 def separable(points: Tensor, vertical: Tensor, horizontal: Tensor) -> Tensor:
     """Apply one (side, side) matrix per point along each axis."""
     return vertical[:, None] @ (points.flatten(1, 2) @ horizontal.mT).view_as(points)
@@ -70,9 +76,12 @@ def take(points: Tensor, index: Tensor) -> Tensor:
 
 def sample(points: Tensor, y: Tensor, x: Tensor) -> Tensor:
     """Read bilinearly at pixel positions that broadcast to (N, H, W). Outside is black."""
-    height, width = points.shape[2:]
-    grid = torch.broadcast_tensors((2 * x + 1) / width - 1, (2 * y + 1) / height - 1)
-    return F.grid_sample(points, torch.stack(grid, -1), align_corners=False)
+    count, _, height, width = points.shape
+    grid = points.new_empty(2, count, height, width)
+    for plane, position, side in zip(grid, (x, y), (width, height), strict=True):
+        first = plane.new_full((), 1 / side - 1)
+        torch.add(first, position.expand_as(plane), alpha=2 / side, out=plane)
+    return F.grid_sample(points, grid.permute(1, 2, 3, 0), align_corners=False)
 
 
 def turned(y: Tensor, x: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
