@@ -73,6 +73,12 @@ def _attack_times(results: Results, data: Dataset, device: torch.device, options
         results.measure("attack-times", label, *call)
 
 
+def _attack_shares(results: Results, data: Dataset, device: torch.device, options) -> None:
+    model = speed.load(speed.MODELS["ResNet-50"], device, options.random_weights)
+    for name in attacks.UNLIKE_WORK:
+        results.measure("attack-shares", name, attacks.outside_model, name, data, model, device)
+
+
 def _attack_success(results: Results, data: Dataset, device: torch.device, options) -> None:
     for label in attacks.CASES:
         call = attacks.success, label, data[100:], device, options.work
@@ -104,6 +110,7 @@ SECTIONS = {
     "files": _files,
     "grid": _grid,
     "attack-times": _attack_times,
+    "attack-shares": _attack_shares,
     "paths": _paths,
     "surrogates": _surrogates,
     "headline": _headline,

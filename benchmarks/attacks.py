@@ -1,6 +1,7 @@
 """Every attack from ResNet-50: its success, and its time per gradient beside torchattack's."""
 
 import copy
+import math
 from pathlib import Path
 from statistics import median
 from typing import Any, NamedTuple
@@ -11,9 +12,10 @@ from torch import Tensor, nn
 
 import lpaa
 from benchmarks import speed, strength
-from benchmarks.timing import seconds
+from benchmarks.timing import model_clock, seconds
 from lpaa.attacks.settings import settings_of
 from lpaa.data.dataset import Dataset
+from lpaa.engine import paths
 
 _CNN, _VIT = speed.MODELS["ResNet-50"], speed.MODELS["ViT-B"]
 _PAIR = (_CNN, speed.MODELS["DenseNet-121"])
@@ -56,6 +58,11 @@ CASES = {
 
 
 CASES["sprint"] = Case("sprint")
+UNLIKE_WORK = (
+    "lpaa", "mifgsm", "vmi", "pgn", "mef", "tim", "dim", "sim", "admix", "ssm", "anda", "decowa",
+    "sprint", "bsr", "sia", "mumodig", "ops", "l2t",
+)  # fmt: skip
+"""One attack for each kind of work outside the model."""
 TIMED = [label for label in CASES if " " not in label or label.endswith("ViT-B")]
 
 
@@ -91,6 +98,19 @@ def timing(label: str, data: Dataset, device: torch.device, random_weights: bool
         "to_mifgsm": round(median(own / usual for usual, own in pairs), 2),
         "torchattack_ms": case.peer and round(1000 * _peer(case.peer, model, images, labels), 3),
     }
+
+
+def outside_model(name: str, data: Dataset, model: nn.Module, device: torch.device) -> float:
+    """The share of a shortened call on whole chunks that is not the surrogate's."""
+    attack = _shortened(name, data[-8:].images())
+    chunk = paths.chunk_size(device, torch.Size((3, 224, 224)))
+    images, labels = data[:chunk].images().to(device), data[:chunk].labels.to(device)
+    attack(model, images, labels)
+    repeats = math.ceil(32 / attack.cost)
+    images, labels = images.repeat(repeats, 1, 1, 1), labels.repeat(repeats)
+    with model_clock(device) as in_model:
+        whole = seconds(lambda: attack(model, images, labels))
+        return round(1 - in_model() / whole, 3)
 
 
 def _shortened(name: str, pool: Tensor) -> lpaa.Attack:

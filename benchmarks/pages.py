@@ -161,6 +161,10 @@ def _attack_times(section: Section) -> str:
     return _table(["Attack", "ms per gradient", "To MI-FGSM's", "torchattack, ms"], rows)
 
 
+def _attack_shares(section: Section) -> str:
+    return _table(list(section), [[f"{share:.0%}" for share in section.values()]])
+
+
 def _directions(section: Section) -> str:
     rows = (
         [label, r["images"], "{:.2f} [{:.2f}, {:.2f}]".format(r["mean"], *r["interval"])]
@@ -211,4 +215,5 @@ _TABLES: dict[str, Callable[[Section], str]] = {
     "directions": _directions,
     "attack-success": _attack_success,
     "attack-times": _attack_times,
+    "attack-shares": _attack_shares,
 }

@@ -2,6 +2,7 @@
 
 import copy
 import random
+import warnings
 
 import numpy as np
 import pytest
@@ -122,6 +123,26 @@ def test_a_gpu_takes_the_same_first_step(name, device):
     there = attack(model.to(device), images, labels, precision="fused")
 
     assert ((there - here).abs() < 1e-5).float().mean() > 0.9
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("name", [name for name in NAMES if "l2t" not in name])  # it reads losses
+def test_no_step_waits_for_the_gpu(name):
+    images, labels = (each.cuda() for each in small_batch(3, dtype=torch.float32))
+    model = copy.deepcopy(model_for(name)).float().cuda()
+
+    def waits(steps):
+        attack = quick(name, steps=steps)
+        attack(model, images, labels, precision="fused")
+        try:
+            with warnings.catch_warnings(record=True, action="always") as caught:
+                torch.cuda.set_sync_debug_mode("warn")
+                attack(model, images, labels, precision="fused")
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+        return sum("called a synchronizing" in str(each.message) for each in caught)
+
+    assert waits(3) == waits(1) > 0
 
 
 def test_the_seed_changes_the_result():

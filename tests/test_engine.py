@@ -140,6 +140,26 @@ def test_workers_start_without_room_for_their_heaps(monkeypatch):
     assert workers.map(abs, [-1, 2]) == [1, 2]
 
 
+@pytest.mark.cuda
+@pytest.mark.parametrize(("precision", "rounds"), [("fp32", False), ("bf16", True)])
+def test_views_round_their_products_only_beside_bfloat16(precision, rounds):
+    errors, matrix = [], torch.randn(256, 256, generator=torch.Generator().manual_seed(0)).cuda()
+
+    def error():
+        return float((matrix @ matrix - matrix.double() @ matrix.double()).abs().max())
+
+    class Measuring(lpaa.View):
+        def __call__(self, points, draw):
+            errors.append(error())
+            return points
+
+    result = lpaa.get_attack(Measuring()).run(net().cuda(), X, Y, precision=precision)
+
+    assert result.precision == precision
+    assert {each > 1e-3 for each in errors} == {rounds}
+    assert error() < 1e-3
+
+
 def test_a_view_that_runs_out_of_memory_gets_smaller_batches():
     class Hungry(lpaa.View):
         def __call__(self, points, draw):

@@ -1,6 +1,7 @@
 """The one loop that every attack, and every init that searches, runs."""
 
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import TYPE_CHECKING
 
 import torch
@@ -25,6 +26,11 @@ class Chunk:
     keys: Keys
     engine: Engine
     partners: Partners | None = None
+
+    @cached_property
+    def room(self) -> tuple[Tensor, Tensor]:
+        """The least and greatest changes that keep the images within [0, 1]."""
+        return -self.images, 1 - self.images
 
 
 @dataclass(frozen=True)
@@ -59,8 +65,9 @@ def ascend(attack: "Attack", chunk: Chunk, start: Start, phase: str) -> State:
         centre = start.prior if index == 0 and start.prior is not None else state.delta
         step = Step(attack, chunk, state, centre, chunk.keys.at(phase, index))
         state.direction = attack.estimator(step)
-        for smooth in attack.filters:
-            state.direction = smooth(state.direction)
+        with chunk.engine.arithmetic():
+            for smooth in attack.filters:
+                state.direction = smooth(state.direction)
         move = attack.rule(state, state.direction)
         state.delta = project(attack, chunk, state.delta.add(move, alpha=attack.step_size))
     return state
@@ -68,4 +75,4 @@ def ascend(attack: "Attack", chunk: Chunk, start: Start, phase: str) -> State:
 
 def project(attack: "Attack", chunk: Chunk, delta: Tensor) -> Tensor:
     """Bring delta within the budget, and the image within [0, 1], in place."""
-    return BUDGETS[attack.norm](attack.eps).project(delta).clamp_(-chunk.images, 1 - chunk.images)
+    return BUDGETS[attack.norm](attack.eps).project(delta).clamp_(*chunk.room)

@@ -61,14 +61,15 @@ class Step:
 
         The surrogate sees `through(points)`, which may be any differentiable map.
         """
-        labels = self.chunk.labels[on_device(image, points)]
+        engine, labels = self.chunk.engine, self.chunk.labels[on_device(image, points)]
         if through is None:
-            return self.chunk.engine.evaluate(points.detach(), labels)
-        with torch.enable_grad():
+            return engine.evaluate(points.detach(), labels)
+        with torch.enable_grad(), engine.arithmetic():
             points = points.detach().requires_grad_()
             viewed = through(points)
-        loss, outer = self.chunk.engine.evaluate(viewed.detach(), labels)
-        return Evaluation(loss, torch.autograd.grad(viewed, points, outer)[0])
+        loss, outer = engine.evaluate(viewed.detach(), labels)
+        with engine.arithmetic():
+            return Evaluation(loss, torch.autograd.grad(viewed, points, outer)[0])
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@
 import logging
 import math
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -14,7 +15,7 @@ from lpaa.engine.callers_model import placement_of
 from lpaa.engine.fast import Fast
 from lpaa.engine.probes import probe
 from lpaa.engine.resizing import resized, size_of
-from lpaa.engine.state import is_out_of_memory, own_autograd_state
+from lpaa.engine.state import float32_products, is_out_of_memory, own_autograd_state
 from lpaa.engine.surrogate import Evaluation, Exact, Objective, Surrogate, Unsupported
 from lpaa.errors import InputError, require_choice, require_count
 
@@ -89,6 +90,12 @@ class Engine:
         with own_autograd_state(self.device):
             point = resized(image[None].to(self.device, self.dtype), self._shape[1:])
             return self._exact(point.clone(), torch.tensor([label], device=self.device)).gradient
+
+    def arithmetic(self) -> AbstractContextManager[None]:
+        """For views and filters: tensor cores, where the model rounds more coarsely than they."""
+        if self._path and self._path.dtype == torch.bfloat16:
+            return float32_products(self.device, "tf32")
+        return nullcontext()
 
     def blocks(
         self, images: int, rows_each: int, *, viewed: bool = False

@@ -1,7 +1,8 @@
 """PyTorch's global switches, held only while we need them, and its out-of-memory errors."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
+from typing import Literal
 
 import torch
 
@@ -11,15 +12,19 @@ def is_out_of_memory(error: BaseException) -> bool:
     return isinstance(error, torch.OutOfMemoryError) or any(sign in str(error) for sign in signs)
 
 
-@contextmanager
-def without_tf32(device: torch.device) -> Iterator[None]:
+def without_tf32(device: torch.device) -> AbstractContextManager[None]:
     """By default, NVIDIA GPUs round float32 convolutions to 10 bits."""
+    return float32_products(device, "ieee")
+
+
+@contextmanager
+def float32_products(device: torch.device, rounding: Literal["ieee", "tf32"]) -> Iterator[None]:
     both = torch.backends.cudnn.conv, torch.backends.cuda.matmul  # type: ignore[attr-defined]
     backends = both if device.type == "cuda" else ()
     before = [backend.fp32_precision for backend in backends]
     try:
         for backend in backends:
-            backend.fp32_precision = "ieee"
+            backend.fp32_precision = rounding
         yield
     finally:
         for backend, precision in zip(backends, before, strict=True):
