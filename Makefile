@@ -23,4 +23,5 @@ pin: .venv/installed
 	touch $@
 
 .venv/pyvenv.cfg: .python-version
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 14) and "Install Python 3.14.")'
 	$(PYTHON) -m venv --clear .venv

@@ -69,6 +69,7 @@ class Engine:
         self._path = first_path if fast else None
         self._exact = Exact(self._giving_logits, objective, self.dtype)
         self._surrogate: Surrogate | None = None
+        self._views_take_more = False
         self.chunk_size = paths.chunk_size(self.device, self._largest)
         self.gradients = 0
         self.on_gradients: Callable[[int], None] | None = None
@@ -93,7 +94,8 @@ class Engine:
 
     def arithmetic(self) -> AbstractContextManager[None]:
         """For views and filters: tensor cores, where the model rounds more coarsely than they."""
-        if self._path and self._path.dtype == torch.bfloat16:
+        # Until the first gradient the path may yet fail its check.
+        if self.gradients and self._path and self._path.dtype == torch.bfloat16:
             return float32_products(self.device, "tf32")
         return nullcontext()
 
@@ -103,7 +105,9 @@ class Engine:
         """Cover an images × rows grid with rectangles of about equal size that fit a batch."""
         limit = self.batch_size
         if viewed:
-            limit = int(min(limit, paths.viewed_batch(self.device, self._largest)))
+            usual = paths.viewed_batch(self.device, self._largest, limit)
+            limit = min(usual, self._batch_size or usual)
+        self._views_take_more = limit > self.batch_size
         for block in _even_parts(images, limit):
             for rows in _even_parts(rows_each, limit // len(block)):
                 yield slice(block.start, block.stop), rows
@@ -130,9 +134,10 @@ class Engine:
             try:
                 return work()
             except RuntimeError as error:
-                if self.batch_size == 1 or not is_out_of_memory(error):
+                smaller = self.batch_size if self._views_take_more else self.batch_size // 2
+                if not (smaller and is_out_of_memory(error)):
                     raise
-            self._shrink(self.batch_size // 2)
+            self._shrink(smaller)
             self.gradients = counted
 
     def _evaluate(self, points: Tensor, labels: Tensor) -> Evaluation:
@@ -143,7 +148,8 @@ class Engine:
             except Unsupported as reason:
                 self._leave_path(reason)
             except RuntimeError as error:
-                if not is_out_of_memory(error):
+                # The views' extra rows go first, and only starting over frees them.
+                if self._views_take_more or not is_out_of_memory(error):
                     raise
                 if len(points) == 1:
                     raise InputError(
@@ -151,7 +157,8 @@ class Engine:
                         "fewer surrogates, or pass --device cpu."
                     ) from error
                 self._shrink(len(points) // 2)
-        pieces = zip(points.split(self.batch_size), labels.split(self.batch_size), strict=True)
+        count = math.ceil(len(points) / self.batch_size)
+        pieces = zip(points.chunk(count), labels.chunk(count), strict=True)
         losses, gradients = zip(*(self._evaluate(*piece) for piece in pieces), strict=True)
         return Evaluation(torch.cat(losses), torch.cat(gradients))
 
@@ -172,7 +179,7 @@ class Engine:
 
     def _shrink(self, batch_size: int) -> None:
         log.info("Out of memory on %s. Going on with batches of %d.", self.device, batch_size)
-        self._batch_size = batch_size
+        self._batch_size, self._views_take_more = batch_size, False
         if isinstance(self._surrogate, Fast):
             self._surrogate = None
             self._cache.programs.clear()
