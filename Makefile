@@ -3,7 +3,7 @@ BIN := .venv/bin
 
 .PHONY: demo test lint pin
 
-demo: .venv/installed
+demo: .venv/bin/lpaa
 	$(BIN)/lpaa demo
 
 test: .venv/installed
@@ -21,6 +21,9 @@ pin: .venv/installed
 .venv/installed: pyproject.toml constraints.txt .venv/pyvenv.cfg
 	$(BIN)/python -m pip install --constraint constraints.txt --editable '.[dev]'
 	touch $@
+
+.venv/bin/lpaa: pyproject.toml constraints.txt .venv/pyvenv.cfg
+	$(BIN)/python -m pip install --constraint constraints.txt --editable .
 
 .venv/pyvenv.cfg: .python-version
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 14) and "Install Python 3.14.")'

@@ -17,8 +17,6 @@ def pytest_runtest_setup(item):
         pytest.skip("no NVIDIA GPU")
     if item.get_closest_marker("mps") and not torch.backends.mps.is_available():
         pytest.skip("no Apple GPU")
-    if item.get_closest_marker("onnx") and sys.version_info >= (3, 15):
-        pytest.importorskip("onnxruntime")
 
 
 @pytest.fixture

@@ -50,7 +50,6 @@ def test_transfer_lies_between_its_controls_and_sets_the_exit_status(work, cli):
     assert lpaa.report(work / "out").read_text() == page
 
 
-@pytest.mark.onnx
 def test_the_audited_model_takes_no_part_in_the_transfer_images(work):
     torch.onnx.export(colours(seed=2).eval(), (torch.rand(1, 3, 12, 12),), "m.onnx", verbose=False)
     module = colours().train()

@@ -7,6 +7,7 @@ import pickle
 import zipfile
 
 import numpy as np
+import onnxruntime
 import pytest
 import timm
 import torch
@@ -219,7 +220,6 @@ class FromBytesLast(nn.Sequential):
         return super().forward(images.permute(0, 3, 1, 2) / 255).softmax(1)
 
 
-@pytest.mark.onnx
 def test_onnx_in_either_layout_is_known_as_the_same_network(work):
     torch.onnx.export(net(), (X[:2],), "first.onnx", verbose=False)
     pixels = (X * 255).byte()
@@ -344,10 +344,7 @@ def test_hugging_face_as_surrogate_and_target(tmp_path, repository):
 
 
 @pytest.mark.pretrained
-@pytest.mark.onnx
 def test_an_onnx_export_of_the_surrogate_is_white_box(work, cli):
-    import onnxruntime
-
     model = lpaa.load_model("resnet18.tv_in1k")
     torch.onnx.export(model.network, (torch.rand(1, 3, 224, 224),), "m.onnx", verbose=False)
     out = lpaa.run_attack(lpaa.FGSM(eps=1 / 255), model, PHOTOS, "run")
