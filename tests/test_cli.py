@@ -90,6 +90,17 @@ def test_imports_stay_light(code, unwanted):
     assert not set(unwanted.split()) & set(loaded)
 
 
+def test_an_error_is_the_last_thing_that_a_command_says(data, tmp_path):
+    options = "--attack", "mifgsm", "--surrogate", "no_such_network", "--out", tmp_path / "run"
+
+    done = subprocess.run(
+        [sys.executable, "-m", "lpaa", "attack", data, *options], capture_output=True, text=True
+    )
+
+    assert done.returncode == 2
+    assert "no_such_network" in done.stderr.splitlines()[-1]
+
+
 @pytest.mark.pretrained
 def test_the_demo_fools_models_that_it_never_attacked(cli, tmp_path):
     assert cli("demo", "--out", tmp_path)[0] == 0

@@ -4,6 +4,7 @@ import atexit
 import errno
 import gc
 import logging
+import os
 import sys
 import warnings
 from pathlib import Path
@@ -78,7 +79,7 @@ class _StandardError(logging.Handler):
 def main() -> None:
     log.handlers, log.propagate = [_StandardError()], False
     log.setLevel(logging.INFO)
-    atexit.register(gc.freeze)  # Python's last collections would take most of a second
+    atexit.register(_skip_last_collections)
     try:
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: log.warning("%s", message)
@@ -90,6 +91,13 @@ def main() -> None:
         place = f" {error.filename}" if error.filename else ""
         cure = " Free some space and run again." * (error.errno in (errno.ENOSPC, errno.EDQUOT))
         _fail(f"Cannot use{place or ' a file'}: {error.strerror or error}.{cure}")
+
+
+def _skip_last_collections() -> None:
+    """They take over a second. Without them Triton, which PyTorch imports, reports leaks."""
+    gc.freeze()
+    sys.stderr.flush()
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
 
 
 def _fail(message: str) -> None:
