@@ -13,7 +13,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import lpaa
-from lpaa.engine import fast, paths
+from lpaa.engine import fast
 from lpaa.engine.engine import Engine
 from lpaa.engine.workers import Workers
 
@@ -158,35 +158,6 @@ def test_views_round_their_products_only_beside_bfloat16(precision, rounds):
     assert result.precision == precision
     assert {each > 1e-3 for each in errors[1:]} == {rounds}
     assert error() < 1e-3
-
-
-@pytest.mark.parametrize("rows", [1, 4])
-@pytest.mark.parametrize("starved", ["view", "model"])
-def test_views_give_up_their_extra_rows_before_the_model_does(monkeypatch, rows, starved):
-    monkeypatch.setattr(paths, "micro_batch", lambda *_, **__: rows)
-    monkeypatch.setattr(paths, "viewed_batch", lambda *_: 4 * rows)
-    held, taken = [0], []
-
-    class Holding(lpaa.View):
-        copies = 4
-
-        def __call__(self, points, draw):
-            held.append(len(points))
-            if starved == "view" and len(points) > rows:
-                raise torch.OutOfMemoryError
-            return points
-
-    def model_input(images):
-        if held[-1] > rows:
-            raise torch.OutOfMemoryError
-        taken.append(len(images))
-        return images
-
-    model = nn.Sequential(Apply(model_input), small_net())
-    result = lpaa.get_attack(Holding()).run(model, X.double(), Y)
-
-    assert_close(result.images, lpaa.MIFGSM()(small_net(), X.double(), Y))
-    assert (max(held), taken[-1], result.gradients_per_image) == (4 * rows, rows, 40)
 
 
 def test_a_view_that_runs_out_of_memory_gets_smaller_batches():

@@ -69,7 +69,6 @@ class Engine:
         self._path = first_path if fast else None
         self._exact = Exact(self._giving_logits, objective, self.dtype)
         self._surrogate: Surrogate | None = None
-        self._views_take_more = False
         self.chunk_size = paths.chunk_size(self.device, self._largest)
         self.gradients = 0
         self.on_gradients: Callable[[int], None] | None = None
@@ -105,9 +104,7 @@ class Engine:
         """Cover an images × rows grid with rectangles of about equal size that fit a batch."""
         limit = self.batch_size
         if viewed:
-            usual = paths.viewed_batch(self.device, self._largest, limit)
-            limit = min(usual, self._batch_size or usual)
-        self._views_take_more = limit > self.batch_size
+            limit = int(min(limit, paths.viewed_batch(self.device, self._largest)))
         for block in _even_parts(images, limit):
             for rows in _even_parts(rows_each, limit // len(block)):
                 yield slice(block.start, block.stop), rows
@@ -134,10 +131,9 @@ class Engine:
             try:
                 return work()
             except RuntimeError as error:
-                smaller = self.batch_size if self._views_take_more else self.batch_size // 2
-                if not (smaller and is_out_of_memory(error)):
+                if self.batch_size == 1 or not is_out_of_memory(error):
                     raise
-            self._shrink(smaller)
+            self._shrink(self.batch_size // 2)
             self.gradients = counted
 
     def _evaluate(self, points: Tensor, labels: Tensor) -> Evaluation:
@@ -148,8 +144,7 @@ class Engine:
             except Unsupported as reason:
                 self._leave_path(reason)
             except RuntimeError as error:
-                # The views' extra rows go first, and only starting over frees them.
-                if self._views_take_more or not is_out_of_memory(error):
+                if not is_out_of_memory(error):
                     raise
                 if len(points) == 1:
                     raise InputError(
@@ -157,8 +152,7 @@ class Engine:
                         "fewer surrogates, or pass --device cpu."
                     ) from error
                 self._shrink(len(points) // 2)
-        count = math.ceil(len(points) / self.batch_size)
-        pieces = zip(points.chunk(count), labels.chunk(count), strict=True)
+        pieces = zip(points.split(self.batch_size), labels.split(self.batch_size), strict=True)
         losses, gradients = zip(*(self._evaluate(*piece) for piece in pieces), strict=True)
         return Evaluation(torch.cat(losses), torch.cat(gradients))
 
@@ -179,7 +173,7 @@ class Engine:
 
     def _shrink(self, batch_size: int) -> None:
         log.info("Out of memory on %s. Going on with batches of %d.", self.device, batch_size)
-        self._batch_size, self._views_take_more = batch_size, False
+        self._batch_size = batch_size
         if isinstance(self._surrogate, Fast):
             self._surrogate = None
             self._cache.programs.clear()

@@ -142,12 +142,9 @@ def micro_batch(device: torch.device, shape: torch.Size, *, fast: bool) -> int:
     return _usual_images_in(min(16, 2 * torch.get_num_threads()), shape)
 
 
-def viewed_batch(device: torch.device, shape: torch.Size, rows: int) -> int:
-    """The most rows that go through views at once, where the model takes `rows`."""
-    if device.type == "cpu":  # past it, each temporary is fresh pages
-        return min(rows, _usual_images_in(4 * worker_count(), shape))
-    # A view is many small kernels, which a GPU ends sooner than Python can start them.
-    return 4 * rows if device.type == "cuda" else rows
+def viewed_batch(device: torch.device, shape: torch.Size) -> float:
+    """The most rows that go through views at once. Past it, each temporary is fresh pages."""
+    return _usual_images_in(4 * worker_count(), shape) if device.type == "cpu" else math.inf
 
 
 def chunk_size(device: torch.device, shape: torch.Size) -> int:
