@@ -38,7 +38,7 @@ def _fill(name: str) -> str:
         is_kept = all((KEPT / each).exists() for each in names)
         return _table(*table_of(names)) if is_kept else "Not measured."
     return "\n\n".join(
-        f"**{each['machine']}**, PyTorch {each['torch']}\n\n{_TABLES[name](each[name])}"
+        f"**{each['machine']}**, PyTorch {each['torch'][name]}\n\n{_TABLES[name](each[name])}"
         for each in of_all_machines()
         if each.get(name)
     )

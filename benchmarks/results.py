@@ -37,7 +37,7 @@ def of_all_machines() -> list[dict[str, Any]]:
 class Results:
     def __init__(self, machine: str) -> None:
         self.file = FOLDER / f"{re.sub(r'[^a-z0-9]+', '-', machine.lower()).strip('-')}.json"
-        self.values = {"machine": machine, "torch": torch.__version__}
+        self.values: dict[str, Any] = {"machine": machine, "torch": {}}
         self._load()
 
     def _load(self) -> None:
@@ -51,4 +51,5 @@ class Results:
             print(section, name, result, flush=True)
             self._load()  # another section may have finished meanwhile
             self.values.setdefault(section, {})[name] = result
+            self.values["torch"][section] = torch.__version__
             write_json(self.file, self.values)
