@@ -18,8 +18,10 @@ pin: .venv/installed
 	$(BIN)/uv pip compile --quiet --universal --upgrade --extra dev \
 		--no-header --no-annotate pyproject.toml --output-file constraints.txt
 
+# torchattack, the peer in tests and benchmarks, runs on Python 3.14 but does not say so.
 .venv/installed: pyproject.toml constraints.txt .venv/pyvenv.cfg
 	$(BIN)/python -m pip install --constraint constraints.txt --editable '.[dev]'
+	$(BIN)/python -m pip install --no-deps --ignore-requires-python torchattack==1.7.2
 	touch $@
 
 .venv/bin/lpaa: pyproject.toml constraints.txt .venv/pyvenv.cfg
