@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 import lpaa
 from benchmarks import speed, strength
-from benchmarks.timing import model_clock, seconds
+from benchmarks.timing import seconds, share_outside_model
 from lpaa.attacks.settings import settings_of
 from lpaa.data.dataset import Dataset
 from lpaa.engine import paths
@@ -108,9 +108,7 @@ def outside_model(name: str, data: Dataset, model: nn.Module, device: torch.devi
     attack(model, images, labels)
     repeats = math.ceil(32 / attack.cost)
     images, labels = images.repeat(repeats, 1, 1, 1), labels.repeat(repeats)
-    with model_clock(device) as in_model:
-        whole = seconds(lambda: attack(model, images, labels))
-        return round(1 - in_model() / whole, 3)
+    return share_outside_model(lambda: attack(model, images, labels), device)
 
 
 def _shortened(name: str, pool: Tensor) -> lpaa.Attack:

@@ -15,7 +15,7 @@ import torch
 import lpaa
 from benchmarks.peers import plain_loop
 from benchmarks.speed import MODELS
-from benchmarks.timing import model_clock, seconds
+from benchmarks.timing import seconds, share_outside_model
 
 SURROGATE = MODELS["ResNet-50"]
 COUNTS = (1, 16, 200)
@@ -64,9 +64,9 @@ def outside_model(folder: Path, device: torch.device) -> float:
     data, model = lpaa.load_data(folder)[:count], lpaa.load_model(SURROGATE, device)
     with tempfile.TemporaryDirectory() as out:
         lpaa.run_attack(attack, model, data if device.type == "cuda" else data[:4], f"{out}/first")
-        with model_clock(device, checks=True) as in_model:
-            whole = seconds(lambda: lpaa.run_attack(attack, model, data, f"{out}/second"))
-            return round(1 - in_model() / whole, 3)
+        return share_outside_model(
+            lambda: lpaa.run_attack(attack, model, data, f"{out}/second"), device, checks=True
+        )
 
 
 def help_seconds() -> float:

@@ -27,6 +27,14 @@ def _wait() -> None:
         torch.cuda.synchronize()
 
 
+def share_outside_model(
+    function: Callable[[], Any], device: torch.device, *, checks: bool = False
+) -> float:
+    with model_clock(device, checks=checks) as in_model:
+        whole = seconds(function)
+        return round(1 - in_model() / whole, 3)
+
+
 @contextmanager
 def model_clock(device: torch.device, *, checks: bool = False) -> Iterator[Callable[[], float]]:
     """Yield a function that gives the seconds spent in the surrogate so far.
