@@ -11,8 +11,15 @@ from torch import Tensor
 
 from lpaa.attacks.keys import Keys
 from lpaa.attacks.step import Draw, Numbers, on_device
-from lpaa.attacks.views import View, geometry
-from lpaa.attacks.views.geometry import Taps, bilinear_taps, cosine_basis, resample, separable
+from lpaa.attacks.views import View
+from lpaa.attacks.views.geometry import (
+    Taps,
+    bilinear_taps,
+    cosine_basis,
+    pieces_of,
+    resample,
+    separable,
+)
 from lpaa.errors import InputError, require_count
 
 
@@ -31,8 +38,9 @@ class _Axis(NamedTuple):
 
     @classmethod
     def cut(cls, keys: Keys, side: int) -> Self:
+        # As `keys.permutation`, but on the device.
         cuts = 1 + keys.uniform(side - 1).argsort(stable=True)[:, :2].sort().values
-        piece = geometry.pieces_of(cuts, side)
+        piece = pieces_of(cuts, side)
         start = F.pad(cuts, (1, 0)).gather(1, piece)
         end = F.pad(cuts, (0, 1), value=side).gather(1, piece)
         return cls(piece, start, end - start, torch.arange(side, device=cuts.device) - start)
