@@ -2,9 +2,13 @@
 
 import os
 import random
+import socket
+import ssl
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 import pandas as pd
 import psutil
@@ -54,6 +58,7 @@ def start(place, out, *options):
 def finish(process):
     errors = process.communicate(timeout=300)[1]
     assert process.returncode == 0, errors
+    assert "Traceback" not in errors
 
 
 def wait_for(process, folder, pattern, count):
@@ -109,6 +114,32 @@ def test_two_dask_workers_of_which_one_is_killed(place):
     assert len(workers) == 2
     assert {each.laddr.ip for each in sockets} == {"127.0.0.1"}
     assert_same(place, "dask")
+
+
+def test_a_broken_connection_leaves_a_clusters_others_alone():
+    from lpaa.bench.grid.tls import Security
+
+    security = Security.temporary()
+    server = security.get_listen_args("scheduler")["ssl_context"]
+    client = security.get_connection_args("worker")["ssl_context"]
+
+    def connected():
+        near, far = socket.socketpair()
+        with ThreadPoolExecutor(1) as pool:
+            worker = pool.submit(client.wrap_socket, far)
+            return server.wrap_socket(near, server_side=True), worker.result()
+
+    (healthy, its_worker), (broken, lost_worker) = connected(), connected()
+    with healthy, its_worker, broken:
+        healthy.setblocking(False)
+        lost_worker.close()
+        with suppress(OSError):
+            broken.recv(1)
+        with suppress(OSError):
+            broken.send(b"x")
+
+        with pytest.raises(ssl.SSLWantReadError):
+            healthy.recv_into(bytearray(1))
 
 
 def test_joining_a_cluster(place):

@@ -38,10 +38,12 @@ def client_for(devices: Sequence[str], scheduler: str | None) -> Iterator[Any]:
             threads = str(max(1, torch.get_num_threads() // len(devices)))
             with needs_extra("cluster"):
                 import cryptography  # noqa: F401
+            from lpaa.bench.grid.tls import Security
+
             # Whoever reaches a scheduler can run code as its user, so it takes keys of its own.
             cluster = distributed.LocalCluster(
-                n_workers=len(devices), threads_per_worker=1, host="127.0.0.1", security=True,
-                protocol="tls", dashboard_address=None, memory_limit=0,
+                n_workers=len(devices), threads_per_worker=1, host="127.0.0.1", protocol="tls",
+                security=Security.temporary(), dashboard_address=None, memory_limit=0,
                 silence_logs=logging.CRITICAL,
                 scheduler_kwargs={"dashboard_address": "127.0.0.1:0", "dashboard": False},
                 env={"OMP_NUM_THREADS": threads, "MKL_NUM_THREADS": threads},

@@ -1,5 +1,6 @@
 """The models of one process. Each is loaded once, and waits on the CPU between its uses."""
 
+import weakref
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -46,6 +47,7 @@ class Workbench:
         self._kept: dict[Hashable, Any] = {}
         self._in_use: Hashable = None
         self._uses = ExitStack()
+        weakref.finalize(self, self._uses.close)  # a worker's would outlive Python's imports
 
     def kept(self, key: Hashable, make: Callable[[], Any]) -> Any:
         if key not in self._kept:
