@@ -116,7 +116,8 @@ def test_without_bf16_instructions_floats_are_multiplied_in_float32(name, monkey
     monkeypatch.setattr(paths, "_cpu_has_bf16", lambda: False)
     model, (images, labels) = architecture(name), small_batch(1, (3, 64, 64), dtype=torch.float32)
     assert 1e-3 < errors(model, "int8-mixed").max() < 0.5
-    engine = Engine(model, lpaa.Objective(), images.shape[1:], workload=0, precision="int8-mixed")
+    settings = {"workload": 0, "many": True, "precision": "int8-mixed"}
+    engine = Engine(model, lpaa.Objective(), images.shape[1:], **settings)
 
     with torch.backends.mkldnn.verbose(torch.backends.mkldnn.VERBOSE_ON):
         engine.evaluate(images, labels)
@@ -288,10 +289,11 @@ def test_portable_kernels_match_too(monkeypatch):
 @needs_x86
 @pytest.mark.parametrize("name", ["resnet10t", "vit_tiny_patch16_224"])
 @pytest.mark.parametrize("many", [False, True])
-def test_integer_results_do_not_depend_on_the_batch(name, many, monkeypatch):
-    monkeypatch.setattr(paths, "_cpu_has_vnni", lambda: False)
+@pytest.mark.parametrize("precision", ["int8", pytest.param("int8-mixed", marks=needs_vnni)])
+def test_integer_results_do_not_depend_on_the_batch(name, many, precision, monkeypatch):
+    monkeypatch.setattr(paths, "_cpu_has_vnni", lambda: precision == "int8-mixed")
     images, labels = small_batch(5, (3, 64, 64), 0, torch.float32)
-    settings = {"workload": 0, "many": many, "precision": "int8"}
+    settings = {"workload": 0, "many": many, "precision": precision}
     engine = Engine(architecture(name), lpaa.Objective(), images.shape[1:], **settings)
 
     together = engine.evaluate(images, labels).gradient

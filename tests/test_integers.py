@@ -1,6 +1,9 @@
 """Integer layers against the same layers in floats."""
 
 import math
+import operator
+from dataclasses import replace
+from unittest.mock import patch
 
 import pytest
 import scipy
@@ -12,7 +15,9 @@ from hypothesis import strategies as st
 
 from lpaa.engine import paths
 from lpaa.engine.elementwise import Elementwise
-from lpaa.engine.int8 import Int8, NarrowInt8, _convolution
+from lpaa.engine.groups import with_full_groups
+from lpaa.engine.image_rounding import ImageRounding
+from lpaa.engine.int8 import Int8, NarrowInt8
 from lpaa.engine.layers import Layer
 from lpaa.engine.lower import lower
 from lpaa.engine.onednn import OneDNN
@@ -21,8 +26,9 @@ from lpaa.engine.program import Program
 from lpaa.engine.rewrite import rewrite
 from lpaa.engine.rounding import rotate_rows
 from lpaa.engine.row_rounding import RowRounding
+from lpaa.engine.signs import is_never_negative
 from lpaa.engine.trace import trace
-from lpaa.engine.winograd import winograd
+from lpaa.engine.winograd import tiling_for, winograd
 
 pytestmark = pytest.mark.skipif(not paths._is_x86(), reason="integer kernels need an x86 CPU")
 widths = st.integers(2, 100)
@@ -31,10 +37,10 @@ sides = st.integers(5, 15)
 
 @pytest.fixture(scope="module", params=[NarrowInt8, Int8])
 def kernels(request):
-    with pytest.MonkeyPatch.context() as patch:
+    with pytest.MonkeyPatch.context() as patched:
         if not paths._cpu_has_vnni():  # fewer levels let any CPU run VNNI's code
-            patch.setattr(Int8, "weight_levels", 63)
-            patch.setattr(Product, "reach", 90)
+            patched.setattr(Int8, "weight_levels", 63)
+            patched.setattr(Product, "reach", 90)
         yield request.param()
 
 
@@ -50,24 +56,106 @@ def worst_row(found, expected, axis):
     return error.max() / expected.norm(dim=axis).square().mean().sqrt()
 
 
-@given(st.integers(1, 3), st.integers(1, 2), st.integers(0, 2), st.sampled_from([-127, -54, 0]))
-def test_integer_convolutions_are_exact_on_their_own_levels(size, stride, padding, lowest):
+def in_integers(kernels, function, x):
+    graph = trace(lambda x: [function(x)], x.clone())
+    rewrite(graph)
+    lower(graph, kernels, kernels)
+    assert not x.numel() or any(
+        isinstance(n.target, RowRounding | ImageRounding) for n in graph.nodes
+    )
+    return Program(graph)(x)[0]
+
+
+paddings = st.tuples(st.integers(0, 2), st.integers(0, 2))
+
+
+@given(st.integers(1, 3), st.integers(1, 2), paddings, st.integers(1, 3), st.booleans())
+def test_integer_convolutions_are_exact_on_each_images_levels(size, stride, padding, count, relu):
+    most = 254 if relu else 127
     with seeded(0):
         weight = torch.randint(-63, 64, (9, 33, size, size)).float()
-        x = torch.randint(lowest, lowest + 255, (1, 33, 7, 5)).float()
-    weight[:, 0], x[0, 0, 0, 0], x[0, 1, 0, 0] = 63, lowest, lowest + 254
-    layer = Layer(weight, drawn(9), (stride, stride), (padding, padding))
+        x = torch.randint(-most, most + 1, (count, 33, 7, 5)).float()
+    weight[:, 0], x[:, 0, 0, 0] = 63, most
+    scales = 64.0 ** torch.arange(count).view(-1, 1, 1, 1)
+    layer = Layer(weight, drawn(9), (stride, stride), padding)
 
-    found = _convolution(layer, x.shape, 63)(x)
+    def function(x):
+        return layer(x.relu() if relu else x)
 
-    torch.testing.assert_close(found, layer(x), rtol=1e-5, atol=0.5)
+    with patch.object(Int8, "weight_levels", 63):
+        found = in_integers(Int8(), function, x * scales)
+
+    torch.testing.assert_close(found / scales, function(x * scales) / scales, rtol=1e-5, atol=0.5)
+
+
+@given(paddings, st.integers(1, 2), st.integers(1, 4), st.integers(1, 4), st.booleans())
+def test_images_are_padded_with_zeros_level(padding, count, height, width, is_signed):
+    x = drawn(count, 33, height, width).abs().bfloat16()
+    rounding = ImageRounding(Elementwise(None, x.shape, x.dtype), padding, is_signed=is_signed)
+
+    levels, steps, _ = rounding(x)
+
+    expected = F.pad(x.float() / steps, (padding[1],) * 2 + (padding[0],) * 2) + 128 * is_signed
+    assert (levels - expected).abs().max() <= 0.5001
+    assert levels.amax((1, 2, 3)).tolist() == [255 if is_signed else 254] * count
+
+
+def test_a_float_that_is_stored_as_a_larger_one_does_not_wrap_around():
+    x = torch.ones(1, 32, 2, 2).bfloat16()
+    just_rounds_up = Elementwise((operator.mul, None, 1 + 2**-8 + 2**-20), x.shape, x.dtype)
+
+    for is_signed in (False, True):
+        assert (ImageRounding(just_rounds_up, (0, 0), is_signed=is_signed)(x)[0] == 255).all()
+
+
+@pytest.mark.parametrize(
+    ("function", "is_proved"),
+    [
+        (lambda x: F.max_pool2d(x.relu(), 2).clone(), True),
+        (lambda x: torch.cat([F.relu6(x), x.sigmoid() * x.relu()], 1), True),
+        (lambda x: F.avg_pool2d(F.hardsigmoid(x), 2), True),
+        (lambda x: F.avg_pool2d(x.relu(), 2, divisor_override=-1), False),
+        (lambda x: torch.cat([x.relu(), x], 1), False),
+        (lambda x: x.relu() * -1.0, False),
+        (lambda x: x.sigmoid() * x, False),
+        (F.hardtanh, False),
+        (lambda x: (h := x.relu(), h[:, 0].sub_(1))[0], False),
+    ],
+)
+def test_what_is_known_to_have_no_sign(function, is_proved):
+    x = drawn(1, 4, 4, 4)
+    graph = trace(lambda x: [function(x)], x)
+
+    assert is_never_negative(graph.output_node().args[0][0]) == is_proved
+    assert (function(x).min() >= 0) == is_proved
+
+
+@given(*[st.sampled_from([1, 2, 3, 4, 8, 12])] * 3, st.integers(1, 2))
+def test_merged_groups_are_the_same_convolution(groups, inputs, outputs, stride):
+    layer = Layer(drawn(groups * outputs, inputs, 3, 2), stride=(stride, 1), groups=groups)
+    x = drawn(2, groups * inputs, 5, 4)
+    backward = replace(layer, backward_to=(5, 4))
+
+    torch.testing.assert_close(with_full_groups(layer)(x), layer(x))
+    torch.testing.assert_close(
+        with_full_groups(backward)(layer(x)), backward(layer(x)), atol=1e-3, rtol=0
+    )
+
+
+@pytest.mark.parametrize(
+    ("groups", "width", "merged"), [(32, 4, 16), (32, 2, 8), (4, 12, 2), (32, 8, 32), (32, 1, 32)]
+)
+def test_groups_merge_until_they_fill_vectors(groups, width, merged):
+    layer = Layer(drawn(groups * width, width, 3, 3), groups=groups)
+
+    assert with_full_groups(layer).groups == merged
 
 
 def test_each_token_has_a_scale_of_its_own(kernels):
     layer = Layer(drawn(9, 40), drawn(9) * 1e-12)
     x = drawn(3, 40) * torch.tensor([[1e-9], [1], [1e9]])
 
-    error = kernels.forward(layer, x.shape, x.dtype)(x) - layer(x)
+    error = in_integers(kernels, layer, x) - layer(x)
 
     assert (error.norm(dim=1) / layer(x).norm(dim=1)).max() < 0.03
 
@@ -90,7 +178,7 @@ def test_a_huge_channel_does_not_round_the_others_away(kernels):
     x[:, 7] = 100
     layer = Layer(weight)
 
-    error = kernels.forward(layer, x.shape, x.dtype)(x) - layer(x)
+    error = in_integers(kernels, layer, x) - layer(x)
 
     # What differs from row to row. Steps of 100 / 127 would make it wrong by 23%.
     assert error.std(0).mean() / layer(x).std(0).mean() < 0.07
@@ -102,14 +190,14 @@ def test_rounding_to_bytes_does_not_hide_a_broken_number(kernels, shape, value):
     layer, x = Layer(drawn(9, *shape[1:])), drawn(*shape)
     x.view(-1)[5] = value
 
-    assert not kernels.forward(layer, x.shape, x.dtype)(x)[0].isfinite().any()
+    assert not in_integers(kernels, layer, x)[0].isfinite().any()
 
 
 @pytest.mark.parametrize("shape", [(0, 40), (0, 40, 3, 3)])
 def test_an_integer_layer_takes_an_empty_batch(kernels, shape):
     layer, x = Layer(drawn(9, *shape[1:])), drawn(*shape)
 
-    assert kernels.forward(layer, x.shape, x.dtype)(x).shape == layer(x).shape
+    assert in_integers(kernels, layer, x).shape == layer(x).shape
 
 
 def test_rounding_errors_cancel_within_a_kernel():
@@ -125,7 +213,7 @@ def test_the_largest_products_do_not_saturate(kernels, value):
     layer = Layer(torch.ones(24, 64, 3, 3), padding=(1, 1))
     x = torch.full((1, 64, 5, 5), value).contiguous(memory_format=torch.channels_last)
 
-    found = kernels.forward(layer, x.shape, x.dtype)(x)
+    found = in_integers(kernels, layer, x)
 
     torch.testing.assert_close(found, layer(x), rtol=1e-3, atol=0)
 
@@ -135,7 +223,7 @@ def test_the_largest_rows_do_not_saturate(kernels):
     rotate_rows(64, 64, rotation := torch.eye(64))
     rows = rows @ rotation.T  # so that every byte of both factors is the largest
 
-    found = kernels.forward(Layer(rows), rows.shape, rows.dtype)(rows)
+    found = in_integers(kernels, Layer(rows), rows)
 
     torch.testing.assert_close(found, torch.full((8, 8), 64.0))
 
@@ -145,7 +233,7 @@ def test_winograds_tiles_cover_any_image(height, width, top, left, relu):
     layer = Layer(drawn(64, 32, 3, 3), drawn(64) * 10, padding=(top, left), relu=relu)
     x = drawn(2, 32, height + 3, width + 2)
 
-    assert worst_row(winograd(layer, x.shape)(x), layer(x), 1) < 0.15
+    assert worst_row(winograd(layer, x.shape, tiling_for(layer, x.shape))(x), layer(x), 1) < 0.15
 
 
 @pytest.mark.parametrize("side", [6, 12])
@@ -153,7 +241,7 @@ def test_winograds_method_is_wrong_by_little_more_than_its_rounding(side):
     layer = Layer(drawn(32, 64, 3, 3), padding=(1, 1))
     x = drawn(2, 64, side, side) * torch.tensor([1e-9, 1e9]).view(2, 1, 1, 1)
 
-    error = winograd(layer, x.shape)(x) - layer(x)
+    error = winograd(layer, x.shape, tiling_for(layer, x.shape))(x) - layer(x)
 
     # Both factors are rounded to 2.6 / 90 of their deviation, which is 1.2% of their product.
     # Tiles of 2 multiply that by 1.7, and tiles of 4 by 4.8.
@@ -176,8 +264,8 @@ def test_layers_that_winograds_method_does_not_suit_run_without_it(weight, setti
     layer = Layer(drawn(*weight), **settings)
     x = drawn(2, weight[1] * layer.groups, side, side + 1)
 
-    assert winograd(layer, x.shape) is None
-    assert worst_row(NarrowInt8().forward(layer, x.shape, x.dtype)(x), layer(x), 1) < 0.06
+    assert tiling_for(layer, x.shape) is None
+    assert worst_row(in_integers(NarrowInt8(), layer, x), layer(x), 1) < 0.06
 
 
 pairs = st.tuples(st.integers(1, 3), st.integers(1, 3))
@@ -225,6 +313,26 @@ def test_an_activation_between_products_takes_no_pass_of_its_own(kernels, width,
     assert max(errors) < 0.04
     kinds = [type(node.target) for node in graph.nodes]
     assert (kinds.count(RowRounding), kinds.count(Elementwise)) == (4, 1)
+
+
+@pytest.mark.parametrize("stride", [1, 2])
+def test_a_residual_block_takes_no_pass_between_its_convolutions(kernels, stride):
+    first, second, shortcut = (
+        drawn(40, 40, 3, 3) / 19,
+        drawn(40, 40, 2, 2) / 13,
+        drawn(40, 40, 1, 1),
+    )
+
+    def function(x):
+        h = F.conv2d(F.pad(x, (0, 1, 0, 1)), first, shortcut[0].flatten(), stride, 1).relu()
+        return F.conv2d(h, second) + F.conv2d(x, shortcut / 6, stride=stride)
+
+    graph, errors = lowered(function, drawn(2, 40, 6, 8), kernels)
+
+    assert max(errors) < 0.12
+    kinds = [type(node.target) for node in graph.nodes]
+    assert kinds.count(RowRounding) + kinds.count(ImageRounding) == 6
+    assert kinds.count(Elementwise) <= 4
 
 
 def test_rows_that_are_rounded_and_read_again_are_kept(kernels):

@@ -106,6 +106,28 @@ class Lanes:
     mask: ir.Value | None = None
 
 
+class Total:
+    """A sum, or another join, of vectors that come from any number of loops."""
+
+    def __init__(self, code: ir.IRBuilder, join: Join, start: float = 0.0) -> None:
+        self._code, self._join, self._start = code, join, _FLOATS(start)
+        with code.goto_block(code.function.entry_basic_block):
+            self._slot = code.alloca(_FLOATS)
+        code.store(self._start, self._slot)
+
+    def take(self, term: Vector, at: Lanes) -> None:
+        code = self._code
+        if at.mask is not None:
+            term = Vector(code, code.select(at.mask, term.value, self._start))
+        code.store(self._join(Vector(code, code.load(self._slot)), term).value, self._slot)
+
+    def of_all_lanes(self) -> Vector:
+        total = Vector(self._code, self._code.load(self._slot))
+        for level in LEVELS:
+            total = self._join(total, total.swapped(level))
+        return total
+
+
 @dataclass(frozen=True)
 class Index:
     """A whole number. `for i in n` is a loop from 0 to n - 1."""
@@ -169,26 +191,10 @@ class Index:
         self, term: Callable[[Lanes], Vector], join: Join = operator.add, start: float = 0.0
     ) -> Vector:
         """The sum, or another join, of a row's terms, in every lane."""
-        return self.folds([term], join, start)[0]
-
-    def folds(
-        self, terms: Sequence[Callable[[Lanes], Vector]], join: Join, start: float = 0.0
-    ) -> list[Vector]:
-        """Several in one pass over the row."""
-        code = self.code
-        with code.goto_block(code.function.entry_basic_block):
-            slots = [code.alloca(_FLOATS) for _ in terms]
-        for slot in slots:
-            code.store(_FLOATS(start), slot)
+        total = Total(self.code, join, start)
         for at in self.lanes():
-            for slot, value in zip(slots, [term(at).value for term in terms], strict=True):
-                if at.mask is not None:
-                    value = code.select(at.mask, value, _FLOATS(start))
-                code.store(join(Vector(code, code.load(slot)), Vector(code, value)).value, slot)
-        totals = [Vector(code, code.load(slot)) for slot in slots]
-        for level in LEVELS:
-            totals = [join(total, total.swapped(level)) for total in totals]
-        return totals
+            total.take(term(at), at)
+        return total.of_all_lanes()
 
     def as_float(self) -> Vector:
         return Vector(self.code, _spread(self.code, self.code.sitofp(self.value, ir.FloatType())))

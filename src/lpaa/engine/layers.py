@@ -59,10 +59,16 @@ class Layer:
     relu: bool = False
     bare_shape: torch.Size | None = None
     """If set, this takes rows of bytes, and gives their unscaled sums in this shape."""
+    zero_level: int | None = None
+    """If set, this takes padded images of bytes, of which this one is 0, and gives their sums."""
 
     @property
     def is_convolution(self) -> bool:
         return self.weight.ndim == 4
+
+    @property
+    def is_pointwise(self) -> bool:
+        return self.weight.shape[2:] == (1, 1) and self.padding == (0, 0)
 
     def then(self, after: Affine) -> Self:
         weight = self._scaled(after.scale, first_axis=self.backward_to is None)

@@ -1,7 +1,7 @@
 """Floating-point CPU kernels: weights packed once, with bias, sum and ReLU fused in."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -11,6 +11,7 @@ from lpaa.engine.backward import by_phase
 from lpaa.engine.concatenation import join_in_place
 from lpaa.engine.elementwise import fuse_elementwise
 from lpaa.engine.graphs import apply_rules, substitute
+from lpaa.engine.groups import fills_vectors, with_full_groups
 from lpaa.engine.layers import Layer, finish
 from lpaa.engine.lower import Kernel, Kernels
 from lpaa.engine.pooling import compile_pooling
@@ -26,6 +27,10 @@ class OneDNN(Kernels):
     widens: bool = False
     """Whether to multiply bfloat16 tensors in float32, for a CPU that could only emulate it."""
 
+    def prepare(self, node: Node) -> None:
+        if isinstance(node.target, Layer):
+            node.target = with_full_groups(node.target)
+
     def as_forward(self, layer: Layer) -> tuple[Layer, Kernel] | None:
         return by_taps(layer) or (by_phase(layer) if layer.groups == 1 else None)
 
@@ -34,7 +39,9 @@ class OneDNN(Kernels):
         return self._in_floats(lambda typed: build(typed, shape), layer, dtype)
 
     def transposed(self, layer: Layer, shape: torch.Size, dtype: torch.dtype) -> Kernel:
-        return self._in_floats(lambda typed: typed, layer, dtype)
+        # In bfloat16, a depthwise layer's takes 40 to 140 times as long.
+        kernels = self if fills_vectors(layer) else replace(self, widens=True)
+        return kernels._in_floats(lambda typed: typed, layer, dtype)
 
     def _in_floats(
         self, build: Callable[[Layer], Kernel], layer: Layer, dtype: torch.dtype

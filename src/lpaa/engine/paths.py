@@ -164,8 +164,7 @@ def rows_per_program(path: Path, points: Tensor, *, many: bool) -> int:
     count = len(points)
     if points.device.type == "cpu":
         if path.integer_backward:
-            # Images share the price of each call. With VNNI most layers take one image a call.
-            return MOST_IMAGES if many and not _cpu_has_vnni() else 1
+            return MOST_IMAGES if many else 1  # they share the price of each call
         share = math.ceil(count / worker_count())
         return min(_usual_images_in(1, points.shape), 1 << (share - 1).bit_length())
     return 1 << (count - 1).bit_length() if count <= 16 else 16 * math.ceil(count / 16)

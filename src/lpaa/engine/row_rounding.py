@@ -32,6 +32,9 @@ class RowRounding(Elementwise):
         self.axis, self.product, self.steps_shape, self._keeps = axis, product, steps_shape, keeps
         self._levels = product.layout(steps_shape.numel(), source.shape[axis])
 
+    def of(self, source: Elementwise, *, keeps: bool) -> "RowRounding":
+        return RowRounding(source, self.axis, self.product, self.steps_shape, keeps=keeps)
+
     def __call__(self, *operands: Tensor) -> Any:
         plan, fitted = self._fit(operands)
         levels = torch.empty_strided(*self._levels, dtype=torch.uint8, device="cpu")

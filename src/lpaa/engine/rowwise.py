@@ -48,9 +48,14 @@ def _softmax(x: Tensor, *_: Any) -> Tensor:
 def _softmax_row(row: Index, width: Index, out: Pointer, x: Pointer) -> None:
     out, x = out + row * width, x + row * width
     top = width.fold(x.__getitem__, Vector.at_least, -torch.inf)
-    share = 1 / width.fold(lambda at: exp(x[at] - top))
+
+    def weight(at: Lanes) -> Vector:
+        out[at] = value = exp(x[at] - top)
+        return value
+
+    share = 1 / width.fold(weight)
     for at in width.lanes():
-        out[at] = exp(x[at] - top) * share
+        out[at] *= share
 
 
 def _softmax_backward(gradient: Tensor, result: Tensor, *_: Any) -> Tensor:

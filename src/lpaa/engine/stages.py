@@ -1,46 +1,99 @@
-"""An integer product as three stages of the graph: rounding, multiplying and scaling.
+"""An integer layer as three stages of the graph: rounding, multiplying and scaling.
 
 The first and the last then share a pass over memory with the elementwise operations beside them.
 """
 
 import operator
+from collections.abc import Callable
 from dataclasses import replace
 
 import torch
+from torch import Tensor
 from torch.fx import Node
 
 from lpaa.engine.elementwise import Elementwise
 from lpaa.engine.formulas import FORMULAS
 from lpaa.engine.graphs import RESHAPES, insert_before, is_movable, substitute
+from lpaa.engine.image_rounding import ImageRounding
 from lpaa.engine.layers import Layer
 from lpaa.engine.products import Product
 from lpaa.engine.row_rounding import RowRounding
+from lpaa.engine.signs import is_never_negative
 from lpaa.engine.trace import value_of
 
 aten = torch.ops.aten
 
+Arrange = Callable[[Tensor], Tensor]
+"""Puts a layer's results in place, each within its own image."""
 
-def split_product(node: Node, product: type[Product]) -> None:
-    layer, (source,), last = node.target, node.all_input_nodes, node
-    assert isinstance(layer, Layer)
-    rows = value_of(source)
-    # A linear layer's rows are most often tokens, flattened just before and shaped again after.
-    if not layer.is_convolution:
+
+def split_by_rows(node: Node, layer: Layer, arrange: Arrange | None, kind: type[Product]) -> None:
+    """Each token or pixel has a step: their gradients differ by orders of magnitude."""
+    source, last = _pixels_read(node, layer), node
+    rows = value_of(source).shape
+    if layer.is_convolution:
+        shape = torch.Size((rows[0], len(layer.weight), *rows[2:]))
+        axis, steps_shape = 1, torch.Size((rows[0], 1, *rows[2:]))
+    else:
+        # Its rows are most often tokens, flattened just before and shaped again after.
         while _keeps_rows(source):
             (source,) = source.all_input_nodes
         if len(node.users) == 1 and _keeps_rows(reader := next(iter(node.users))):
             last = reader
-    x, shape = value_of(source), value_of(last).shape
-    axis, steps_shape = len(x.shape) - 1, torch.Size((*shape[:-1], 1))
-    if layer.is_convolution:
-        axis, steps_shape = 1, torch.Size((shape[0], 1, *shape[2:]))
+        shape = value_of(last).shape
+        axis, steps_shape = len(value_of(source).shape) - 1, torch.Size((*shape[:-1], 1))
 
-    rounding = RowRounding(Elementwise(None, x.shape, x.dtype), axis, product, steps_shape)
-    both = insert_before(last, rounding, source)
-    levels = insert_before(last, operator.getitem, both, 0, shape=rows.shape)
-    steps = insert_before(last, operator.getitem, both, 1, shape=steps_shape, dtype=torch.float32)
-    sums = insert_before(last, replace(layer, bias=None, relu=False, bare_shape=shape), levels)
+    rounding = RowRounding(_as_it_is(source), axis, kind, steps_shape)
+    levels, steps = _rounded(last, rounding, source, rows)
+    bare = replace(layer, bias=None, relu=False, stride=(1, 1), bare_shape=shape)
+    sums = insert_before(last, bare, levels, shape=shape)
+    if arrange:
+        substitute(node, arrange, insert_before(node, aten.mul.Tensor, sums, steps, shape=shape))
+    else:
+        _scale(last, layer, sums, steps)
 
+
+def split_by_images(node: Node, layer: Layer, arrange: Arrange | None) -> None:
+    """Each image has a step, since a window's pixels must share one."""
+    is_signed = not is_never_negative(node.all_input_nodes[0])
+    source = _pixels_read(node, layer)
+    rounding = ImageRounding(_as_it_is(source), layer.padding, is_signed=is_signed)
+    levels, steps = _rounded(node, rounding, source, rounding.padded)
+    bare = replace(
+        layer, bias=None, relu=False, stride=(1, 1) if layer.is_pointwise else layer.stride,
+        padding=(0, 0), zero_level=rounding.zero,
+    )  # fmt: skip
+    sums = insert_before(node, bare, levels)
+    _scale(node, layer, insert_before(node, arrange, sums) if arrange else sums, steps)
+
+
+def _pixels_read(node: Node, layer: Layer) -> Node:
+    (source,), (down, across) = node.all_input_nodes, layer.stride
+    if layer.stride == (1, 1) or not layer.is_pointwise:
+        return source
+    *others, height, width = value_of(source).shape
+    shape = torch.Size((*others, -(-height // down), -(-width // across)))
+    read = insert_before(node, lambda x: x[:, :, ::down, ::across], source, shape=shape)
+    value_of(read).memory = value_of(source).memory
+    value_of(read).memory.views += 1
+    return read
+
+
+def _as_it_is(source: Node) -> Elementwise:
+    return Elementwise(None, value_of(source).shape, value_of(source).dtype)
+
+
+def _rounded(
+    reader: Node, rounding: RowRounding | ImageRounding, source: Node, shape: torch.Size
+) -> tuple[Node, Node]:
+    both = insert_before(reader, rounding, source)
+    levels = insert_before(reader, operator.getitem, both, 0, shape=shape)
+    return levels, insert_before(
+        reader, operator.getitem, both, 1, shape=rounding.steps_shape, dtype=torch.float32
+    )
+
+
+def _scale(last: Node, layer: Layer, sums: Node, steps: Node) -> None:
     def scaled() -> Node:
         result = insert_before(last, aten.mul.Tensor, sums, steps)
         if layer.bias is not None:
@@ -54,7 +107,7 @@ def split_product(node: Node, product: type[Product]) -> None:
             reader.replace_input_with(last, scaled())
     result = scaled()
     substitute(last, result.target, *result.args)  # type: ignore[arg-type]
-    node.graph.erase_node(result)
+    last.graph.erase_node(result)
 
 
 def _keeps_rows(node: Node) -> bool:
@@ -65,15 +118,14 @@ def _keeps_rows(node: Node) -> bool:
 
 
 def fuse_rounding(node: Node) -> bool:
-    """Round in the elementwise pass that makes the rows."""
+    """Round in the elementwise pass that makes the values."""
     rounding = node.target
-    if not isinstance(rounding, RowRounding):
+    if not isinstance(rounding, RowRounding | ImageRounding):
         return False
     source = node.all_input_nodes[0]
     if type(source.target) is not Elementwise or not is_movable(source):
         return False
-    settings = rounding.axis, rounding.product, rounding.steps_shape
-    fused = RowRounding(source.target, *settings, keeps=len(source.users) > 1)
+    fused = rounding.of(source.target, keeps=len(source.users) > 1)
     both = insert_before(source, fused, *source.args)
     substitute(source, operator.getitem, both, 2)
     node.replace_all_uses_with(both)

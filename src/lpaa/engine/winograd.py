@@ -66,16 +66,22 @@ class Tiling:
 _TILINGS = Tiling((0, 0.625, -0.625, 1.6, -1.6)), Tiling((0, 1, -1))
 
 
-def winograd(layer: Layer, shape: torch.Size) -> Kernel | None:
-    """None for a layer that it does not suit."""
+def tiling_for(layer: Layer, shape: torch.Size) -> Tiling | None:
+    """None for a layer that the method does not suit."""
     outputs, inputs, *window = layer.weight.shape
     if (window, layer.stride, layer.dilation, layer.groups) != ([3, 3], (1, 1), (1, 1), 1):
         return None
-    images, size = shape[0], [shape[2 + axis] + 2 * layer.padding[axis] - 2 for axis in (0, 1)]
+    size = _result_size(layer, shape)
     suited = [t for t in _TILINGS if t.count(*size) >= _FEWEST_TILES and min(size) >= t.writes]
-    if inputs % LANES or outputs % LANES or not suited:
-        return None
-    tiling = suited[0]
+    return None if inputs % LANES or outputs % LANES or not suited else suited[0]
+
+
+def _result_size(layer: Layer, shape: torch.Size) -> list[int]:
+    return [shape[2 + axis] + 2 * layer.padding[axis] - 2 for axis in (0, 1)]
+
+
+def winograd(layer: Layer, shape: torch.Size, tiling: Tiling) -> Kernel:
+    (outputs, inputs), images, size = layer.weight.shape[:2], shape[0], _result_size(layer, shape)
     along = torch.from_numpy(tiling.values(3)).float()
     weight = along.kron(along) @ rotated_weights(layer.weight.permute(2, 3, 0, 1)).view(9, -1)
     tiles, points = images * tiling.count(*size), tiling.reads**2
