@@ -174,6 +174,19 @@ def test_max_pooling_sends_a_tied_gradient_where_pytorch_does(window, stride, pa
     compare(function, x, replaces=[aten.max_pool2d_with_indices.default])
 
 
+@given(st.integers(0, 2), st.integers(0, 2), st.booleans(), st.booleans())
+def test_a_centred_average_is_its_own_gradient(top, left, ceil, counts_padding):
+    def function(x):
+        return F.avg_pool2d(x, (2 * top + 1, 2 * left + 1), 1, (top, left), ceil, counts_padding)
+
+    compare(function, drawn(2, 3, 6, 5), replaces=[aten.avg_pool2d_backward.default])
+
+
+@pytest.mark.parametrize("settings", [(3, 2, 1), (3, 1, 0), (2, 1, 1), (3, 1, 1, False, True, 2)])
+def test_other_averages_keep_their_gradient(settings):
+    compare(lambda x: F.avg_pool2d(x, *settings), drawn(2, 3, 6, 5))
+
+
 def test_max_pooling_keeps_a_nan():
     x = drawn(1, 2, 4, 4)
     x[0, 0, 0, 0] = x[0, 1, 1, 1] = math.nan

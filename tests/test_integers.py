@@ -2,6 +2,8 @@
 
 import math
 import operator
+import re
+from contextlib import contextmanager
 from dataclasses import replace
 from unittest.mock import patch
 
@@ -42,6 +44,16 @@ def kernels(request):
             patched.setattr(Int8, "weight_levels", 63)
             patched.setattr(Product, "reach", 90)
         yield request.param()
+
+
+@contextmanager
+def one_thread():
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
 
 
 def drawn(*shape):
@@ -333,6 +345,28 @@ def test_a_residual_block_takes_no_pass_between_its_convolutions(kernels, stride
     kinds = [type(node.target) for node in graph.nodes]
     assert kinds.count(RowRounding) + kinds.count(ImageRounding) == 6
     assert kinds.count(Elementwise) <= 4
+
+
+@pytest.mark.skipif(not paths._cpu_has_bf16(), reason="needs a CPU with bfloat16")
+@pytest.mark.parametrize(
+    ("inputs", "outputs", "groups", "side", "stride"),
+    [(288, 384, 1, 35, 2), (256, 384, 1, 28, 1), (128, 128, 32, 14, 1), (64, 64, 64, 14, 2)],
+)
+def test_layers_stay_off_onednns_slow_ways(inputs, outputs, groups, side, stride, capfd):
+    weight = drawn(outputs, inputs // groups, 3, 3).bfloat16()
+    x = drawn(2, inputs, side, side).to(torch.bfloat16, memory_format=torch.channels_last)
+    with one_thread():
+        graph, errors = lowered(
+            lambda x: F.conv2d(x, weight, None, stride, 0, 1, groups), x, Int8()
+        )
+        capfd.readouterr()
+        with torch.backends.mkldnn.verbose(torch.backends.mkldnn.VERBOSE_ON):
+            Program(graph)(x)
+
+    assert max(errors) < 0.04
+    calls = [line for line in capfd.readouterr().out.splitlines() if ",exec," in line]
+    assert calls
+    assert not [call for call in calls if re.search("gemm:|ref:|reorder.*src:s8", call)]
 
 
 def test_rows_that_are_rounded_and_read_again_are_kept(kernels):

@@ -14,7 +14,7 @@ from lpaa.engine.graphs import apply_rules, substitute
 from lpaa.engine.groups import fills_vectors, with_full_groups
 from lpaa.engine.layers import Layer, finish
 from lpaa.engine.lower import Kernel, Kernels
-from lpaa.engine.pooling import compile_pooling
+from lpaa.engine.pooling import compile_pooling, mirror_average
 from lpaa.engine.rowwise import compile_rows
 from lpaa.engine.taps import by_taps
 from lpaa.engine.trace import value_of
@@ -51,7 +51,7 @@ class OneDNN(Kernels):
         return build(layer.to(dtype))
 
     def improve(self, graph: Graph) -> None:
-        apply_rules(reversed(graph.nodes), join_in_place)
+        apply_rules(reversed(graph.nodes), join_in_place, mirror_average)
         apply_rules(reversed(graph.nodes), fuse_elementwise, compile_rows, compile_pooling)
         if self.widens:
             apply_rules(graph.nodes, _widen_batched_product)

@@ -1,4 +1,4 @@
-"""Max pooling and its backward pass, in compiled loops over channels-last images."""
+"""Pooling's backward passes, which PyTorch is slow at. Max pooling is a compiled loop each way."""
 
 import operator
 from collections.abc import Iterator, Sequence
@@ -7,16 +7,33 @@ from itertools import product
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.fx import Node
 
-from lpaa.engine.graphs import is_movable, substitute
+from lpaa.engine.graphs import insert_before, is_movable, substitute
 from lpaa.engine.jit import FLOATS, Index, Lanes, Pointer, kernel
 from lpaa.engine.layers import Pair, pairs
 from lpaa.engine.trace import value_of
 
 aten = torch.ops.aten
 _LARGEST_WINDOW = 16  # its loop is unrolled
+
+
+def mirror_average(node: Node) -> bool:
+    """A centred average at stride 1 is its own gradient, and five times quicker forwards."""
+    if node.target is not aten.avg_pool2d_backward.default:
+        return False
+    arguments: tuple[Any, ...] = node.args
+    gradient, _, window, stride, padding, _, counts_padding, divisor = arguments
+    window, stride, padding = pairs(window, stride or window, padding)
+    if stride != (1, 1) or window != (2 * padding[0] + 1, 2 * padding[1] + 1) or divisor:
+        return False
+    if not counts_padding:
+        inside = F.avg_pool2d(torch.ones(1, *value_of(node).shape[-2:]), window, stride, padding)
+        gradient = insert_before(node, aten.mul.Tensor, gradient, 1 / inside)
+    substitute(node, aten.avg_pool2d.default, gradient, window, stride, padding)
+    return True
 
 
 def compile_pooling(node: Node) -> bool:

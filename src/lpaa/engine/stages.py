@@ -63,8 +63,12 @@ def split_by_images(node: Node, layer: Layer, arrange: Arrange | None) -> None:
         layer, bias=None, relu=False, stride=(1, 1) if layer.is_pointwise else layer.stride,
         padding=(0, 0), zero_level=rounding.zero,
     )  # fmt: skip
-    sums = insert_before(node, bare, levels)
-    _scale(node, layer, insert_before(node, arrange, sums) if arrange else sums, steps)
+    # PyTorch packs weights for 32-bit sums. Where blocks of 48 outputs fit, oneDNN may want other
+    # blocks for bfloat16, and then repacks at every call, which takes 30 times the layer's time.
+    may_repack = not layer.is_pointwise and len(layer.weight) // layer.groups % 48 == 0
+    dtype = value_of(levels).dtype = torch.float32 if may_repack else value_of(node).dtype
+    sums = insert_before(node, bare, levels, dtype=dtype)
+    _scale(node, layer, insert_before(node, arrange, sums, dtype=dtype) if arrange else sums, steps)
 
 
 def _pixels_read(node: Node, layer: Layer) -> Node:
