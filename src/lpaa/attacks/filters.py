@@ -3,10 +3,10 @@
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 
-import torch
 from torch import Tensor
 
 from lpaa.attacks.part import Part
+from lpaa.attacks.views.geometry import Taps, pixels, resample
 from lpaa.errors import InputError, require_count
 
 
@@ -29,12 +29,11 @@ class GaussianBlur(Filter):
 
     def __call__(self, direction: Tensor) -> Tensor:
         height, width = direction.shape[-2:]
-        return self._band(height, direction) @ direction @ self._band(width, direction)
+        return resample(direction, self._taps(height, direction), self._taps(width, direction))
 
-    def _band(self, side: int, like: Tensor) -> Tensor:
-        reach = self.kernel // 2
-        taps = torch.linspace(-3, 3, self.kernel, dtype=like.dtype, device=like.device)
-        taps = taps.square().div(-2).softmax(0)
-        pixels = torch.arange(side, device=like.device)
-        distance = (pixels[:, None] - pixels).abs()
-        return taps[(reach - distance).clamp(min=0)] * (distance <= reach)
+    def _taps(self, side: int, like: Tensor) -> Taps:
+        offsets = pixels(self.kernel, like) - self.kernel // 2
+        weights = (offsets * 3 / (self.kernel // 2)).square().div(-2).softmax(0)
+        at = pixels(side, like)[None, :, None] + offsets
+        inside = at.clamp(0, side - 1)
+        return inside, weights * (inside == at)

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from lpaa.attacks.step import Draw, on_device
 from lpaa.attacks.views import View
+from lpaa.attacks.views.geometry import pixels
 from lpaa.errors import require_number, require_switch
 
 
@@ -39,5 +40,7 @@ class Affine(View):
             (sin * flip * width / height, cos, 2 * self.shift * down),
         )
         maps = on_device(torch.stack([torch.stack(row, 1) for row in rows], 1), points)
-        grid = F.affine_grid(maps, list(points.shape), align_corners=False)
+        across, downward, start = maps[..., None, None].unbind(2)
+        y, x = ((2 * pixels(side, points) + 1) / side - 1 for side in (height, width))
+        grid = (across * x + (downward * y[:, None] + start)).permute(0, 2, 3, 1)
         return F.grid_sample(points, grid, padding_mode="reflection", align_corners=False)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from lpaa.attacks.step import Draw
 from lpaa.attacks.views import View, operators
-from lpaa.attacks.views.operators import Operator, apply_each
+from lpaa.attacks.views.operators import Operator, apply_each, apply_to_rows
 from lpaa.errors import require_count, require_number
 
 _IDENTITY: Operator = (operators.identity, 0)
@@ -40,11 +40,12 @@ class OperatorChains(View):
     def __call__(self, points: Tensor, draw: Draw) -> Tensor:
         order = draw.shared_keys.permutation(len(_CHAIN_LENGTHS))
         lengths = _CHAIN_LENGTHS[order[np.arange(len(order)), draw.copy]]
+        rows = list(points.unbind())
         for link in range(lengths.max()):
             choices = draw.keys.at("operator", link).integers(len(OPS_OPERATORS))
             chosen = [OPS_OPERATORS[choice] for choice in np.where(link < lengths, choices, 0)]
-            points = apply_each(points, draw.at(link), chosen)
-        return points
+            rows = apply_to_rows(rows, draw.at(link), chosen)
+        return torch.stack(rows)
 
 
 _MUMODIG_OPERATORS: list[Operator] = [

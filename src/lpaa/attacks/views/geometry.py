@@ -35,7 +35,7 @@ def bilinear_taps(new_pixels: Tensor, old: float | Tensor, new: float | Tensor) 
 
 
 def resample(points: Tensor, vertical: Taps, horizontal: Taps) -> Tensor:
-    """Along each axis, each pixel is the weighted sum of its (N, side, ...) taps."""
+    """Along each axis, each pixel is the weighted sum of its (N or 1, side, ...) taps."""
     if points.device.type != "cpu":  # summing rows is only known to be quicker on a CPU
         return separable(points, _matrices(*vertical), _matrices(*horizontal))
     return _summed_rows(_summed_rows(points.mT, *horizontal).mT, *vertical)
@@ -74,14 +74,14 @@ def take(points: Tensor, index: Tensor) -> Tensor:
     return points.flatten(2).gather(2, flat).view_as(points)
 
 
-def sample(points: Tensor, y: Tensor, x: Tensor) -> Tensor:
-    """Read bilinearly at pixel positions that broadcast to (N, H, W). Outside is black."""
+def sample(points: Tensor, y: Tensor, x: Tensor, mode: str = "bilinear") -> Tensor:
+    """Read at pixel positions that broadcast to (N, H, W). Outside is black."""
     count, _, height, width = points.shape
     grid = points.new_empty(2, count, height, width)
     for plane, position, side in zip(grid, (x, y), (width, height), strict=True):
         first = plane.new_full((), 1 / side - 1)
         torch.add(first, position.expand_as(plane), alpha=2 / side, out=plane)
-    return F.grid_sample(points, grid.permute(1, 2, 3, 0), align_corners=False)
+    return F.grid_sample(points, grid.permute(1, 2, 3, 0), mode, align_corners=False)
 
 
 def turned(y: Tensor, x: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
@@ -99,7 +99,7 @@ def rotate(points: Tensor, degrees: Tensor, *, nearest: bool) -> Tensor:
     offsets = pixels(height, points)[:, None] - middle_y, pixels(width, points) - middle_x
     y, x = turned(*offsets, cos, sin)
     y, x = y.add_(middle_y), x.add_(middle_x)
-    return sample(points, y.round_(), x.round_()) if nearest else sample(points, y, x)
+    return sample(points, y.round_(), x.round_(), "nearest") if nearest else sample(points, y, x)
 
 
 def per_point(values: Tensor, like: Tensor) -> Tensor:

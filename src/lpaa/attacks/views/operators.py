@@ -19,20 +19,34 @@ Operator = tuple[Family, float]
 
 def apply_each(points: Tensor, draw: Draw, operators: Sequence[Operator]) -> Tensor:
     """Give each point its own operator, with one call per family."""
+    families = {family for family, _ in operators}
+    if len(families) == 1:
+        return families.pop()(points, draw, _settings(operators))
+    return torch.stack(apply_to_rows(points.unbind(), draw, operators))
+
+
+def apply_to_rows(
+    rows: Sequence[Tensor], draw: Draw, operators: Sequence[Operator]
+) -> list[Tensor]:
+    """The same for points that stand apart, which a chain of operators need not copy together."""
     members: dict[Family, list[int]] = {}
     for position, (family, _) in enumerate(operators):
-        members.setdefault(family, []).append(position)
-    settings = torch.tensor([setting for _, setting in operators], dtype=torch.float64)
-    if len(members) == 1:
-        return operators[0][0](points, draw, settings)
-    # Single rows are views, so that grouping costs one copy each way.
-    before = points.unbind()
-    after: dict[int, Tensor] = {}
+        if family is not identity:
+            members.setdefault(family, []).append(position)
+    changed, settings = list(rows), _settings(operators)
     for family, positions in members.items():
-        group = torch.stack([before[position] for position in positions])
-        changed = family(group, draw[np.array(positions)], settings[positions])
-        after.update(zip(positions, changed.unbind(), strict=True))
-    return torch.stack([after[position] for position in range(len(before))])
+        group = [rows[position] for position in positions]
+        points = torch.stack(group) if len(group) > 1 else group[0][None]
+        results = family(points, draw[np.array(positions)], settings[positions])
+        # Unbinding copies in the backward pass.
+        each = results.unbind() if len(group) > 1 else [results.squeeze(0)]
+        for position, result in zip(positions, each, strict=True):
+            changed[position] = result
+    return changed
+
+
+def _settings(operators: Sequence[Operator]) -> Tensor:
+    return torch.tensor([setting for _, setting in operators], dtype=torch.float64)
 
 
 def identity(points: Tensor, draw: Draw, _: Tensor) -> Tensor:
