@@ -32,6 +32,7 @@ class UnfusedAttention(TorchFunctionMode):
         attn_mask: Tensor | None = None,
         scale: float | None = None,
     ) -> Tensor:
+        key = key.contiguous()  # the product would copy it transposed, which is slower
         scores = (query * (query.shape[-1] ** -0.5 if scale is None else scale)) @ key.mT
         if attn_mask is not None and attn_mask.dtype == torch.bool:
             scores = scores.masked_fill(~attn_mask, -torch.inf)
