@@ -9,9 +9,13 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from benchmarks.timing import seconds
 from lpaa.engine.attention import UnfusedAttention
+from lpaa.engine.groups import with_full_groups
+from lpaa.engine.int8 import MOST_IMAGES
 from lpaa.engine.layers import Layer
+from lpaa.engine.lower import lower
 from lpaa.engine.paths import PATHS
 from lpaa.engine.products import quantised
+from lpaa.engine.program import Program
 from lpaa.engine.rewrite import rewrite
 from lpaa.engine.trace import trace, value_of
 from lpaa.engine.workers import Workers
@@ -36,10 +40,10 @@ def integer_kernels(model: nn.Module, image: Tensor) -> float:
     Attention, rounding, sums, masks and all else count as free.
     """
     with torch.no_grad(), UnfusedAttention():
-        graph = trace(lambda point: [model(point)], image[None].clone())
+        graph = trace(lambda point: [model(point)], image.repeat(MOST_IMAGES, 1, 1, 1))
     rewrite(graph)
     layers = [
-        (node.target, value_of(node.all_input_nodes[0]).shape)
+        (with_full_groups(node.target), value_of(node.all_input_nodes[0]).shape)
         for node in graph.nodes
         if isinstance(node.target, Layer)
     ]
@@ -49,7 +53,7 @@ def integer_kernels(model: nn.Module, image: Tensor) -> float:
     def passes() -> None:
         workers.map(lambda _: [kernel().shape for kernel in kernels], range(2 * workers.count))
 
-    return min(seconds(passes) for _ in range(8)) / workers.count
+    return min(seconds(passes) for _ in range(8)) / workers.count / MOST_IMAGES
 
 
 def _bare_kernel(layer: Layer, shape: torch.Size) -> Callable[[], Tensor]:
@@ -86,5 +90,8 @@ def _bare_kernel(layer: Layer, shape: torch.Size) -> Callable[[], Tensor]:
 def _rate(precision: str, device: torch.device, backward: bool) -> float:
     path, side = PATHS.get(precision, PATHS["fused"]), 8192 if device.type == "cuda" else 3072
     matrix = torch.randn(side, side, device=device).to(path.dtype)
-    kernel = path.kernels(device, backward=backward).layer(Layer(matrix), matrix.shape, path.dtype)
-    return 2 * side**3 / min(seconds(lambda: kernel(matrix)) for _ in range(6))
+    graph = trace(lambda rows: [rows @ matrix], rows := matrix.clone())
+    rewrite(graph)
+    lower(graph, kernels := path.kernels(device, backward=backward), kernels)
+    product = Program(graph)
+    return 2 * side**3 / min(seconds(lambda: product(rows)) for _ in range(6))

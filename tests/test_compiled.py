@@ -187,6 +187,17 @@ def test_other_averages_keep_their_gradient(settings):
     compare(lambda x: F.avg_pool2d(x, *settings), drawn(2, 3, 6, 5))
 
 
+@given(st.sampled_from([1, 2, 6]), st.booleans())
+def test_group_norm_of_large_images(groups, is_weighted):
+    settings = (drawn(6), drawn(6).flip(0)) if is_weighted else ()
+
+    def function(x):
+        return F.group_norm(x, groups, *settings)
+
+    x = (drawn(2, 6, 32, 33) * 3 + 5).contiguous(memory_format=torch.channels_last)
+    compare(function, x, replaces=[aten.native_group_norm_backward.default])
+
+
 def test_max_pooling_keeps_a_nan():
     x = drawn(1, 2, 4, 4)
     x[0, 0, 0, 0] = x[0, 1, 1, 1] = math.nan

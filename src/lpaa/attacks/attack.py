@@ -186,7 +186,7 @@ class Attack:
             self.objective,
             images.shape[1:],
             workload=len(images) * self.cost,
-            many=are_many(len(images)),
+            many=are_many(len(images), self.cost // self.steps),
             precision=precision,
             batch_size=batch_size,
         )

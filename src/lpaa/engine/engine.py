@@ -27,7 +27,7 @@ class Engine:
 
     Models that share a size of their own take images of any size, with one set-up.
     `workload` is how many gradients will be asked for, which says what set-up is worth its time.
-    `many` says that images will come in whole chunks, so that a core may take them in pairs.
+    `many` says that rows will come several for each core, so that a core may take them in pairs.
     """
 
     def __init__(

@@ -11,6 +11,7 @@ from lpaa.engine.backward import by_phase
 from lpaa.engine.concatenation import join_in_place
 from lpaa.engine.elementwise import fuse_elementwise
 from lpaa.engine.graphs import apply_rules, substitute
+from lpaa.engine.group_norm import replace_group_norm
 from lpaa.engine.groups import fills_vectors, with_full_groups
 from lpaa.engine.layers import Layer, finish
 from lpaa.engine.lower import Kernel, Kernels
@@ -51,7 +52,7 @@ class OneDNN(Kernels):
         return build(layer.to(dtype))
 
     def improve(self, graph: Graph) -> None:
-        apply_rules(reversed(graph.nodes), join_in_place, mirror_average)
+        apply_rules(reversed(graph.nodes), join_in_place, mirror_average, replace_group_norm)
         apply_rules(reversed(graph.nodes), fuse_elementwise, compile_rows, compile_pooling)
         if self.widens:
             apply_rules(graph.nodes, _widen_batched_product)

@@ -154,9 +154,9 @@ def chunk_size(device: torch.device, shape: torch.Size) -> int:
     return micro_batch(device, shape, fast=True)
 
 
-def are_many(images: int) -> bool:
-    """Whether each core would have its most."""
-    return images >= MOST_IMAGES * worker_count()
+def are_many(images: int, rows_each: int) -> bool:
+    """Whether each core would have its most, at each step or else several times at most steps."""
+    return images * max(1, rows_each // 4) >= MOST_IMAGES * worker_count()
 
 
 def rows_per_program(path: Path, points: Tensor, *, many: bool) -> int:
