@@ -5,6 +5,7 @@ import operator
 import re
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import reduce
 from unittest.mock import patch
 
 import pytest
@@ -130,6 +131,7 @@ def test_a_float_that_is_stored_as_a_larger_one_does_not_wrap_around():
         (lambda x: torch.cat([x.relu(), x], 1), False),
         (lambda x: x.relu() * -1.0, False),
         (lambda x: x.sigmoid() * x, False),
+        (lambda x: reduce(lambda h, _: h * h.clone(), range(40), x.sigmoid()), True),
         (F.hardtanh, False),
         (lambda x: (h := x.relu(), h[:, 0].sub_(1))[0], False),
     ],

@@ -3,10 +3,11 @@
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
 from lpaa.attacks.part import Part
-from lpaa.attacks.views.geometry import Taps, pixels, resample
+from lpaa.attacks.views.geometry import Taps, resample
 from lpaa.errors import InputError, require_count
 
 
@@ -32,8 +33,9 @@ class GaussianBlur(Filter):
         return resample(direction, self._taps(height, direction), self._taps(width, direction))
 
     def _taps(self, side: int, like: Tensor) -> Taps:
-        offsets = pixels(self.kernel, like) - self.kernel // 2
-        weights = (offsets * 3 / (self.kernel // 2)).square().div(-2).softmax(0)
-        at = pixels(side, like)[None, :, None] + offsets
+        reach = self.kernel // 2
+        offsets = torch.arange(-reach, reach + 1, device=like.device)
+        weights = (offsets.to(like.dtype) * 3 / reach).square().div(-2).softmax(0)
+        at = torch.arange(side, device=like.device)[None, :, None] + offsets
         inside = at.clamp(0, side - 1)
         return inside, weights * (inside == at)

@@ -95,7 +95,7 @@ def _best_precision(device: torch.device, shape: torch.Size, workload: int) -> s
     if device.type == "cuda":
         return "bf16" if torch.cuda.get_device_capability(device) >= (8, 0) else "fused"
     if device.type == "cpu" and _is_x86():
-        # Integers take one image at a time, and cannot beat AMX's bfloat16 by their overhead.
+        # Rounding and calls would cost integers more than they gain on AMX's bfloat16.
         if _cpu_has_bf16():
             has_amx = torch.cpu._is_amx_tile_supported()
             return "int8-mixed" if is_large(shape) and not has_amx else "bf16"

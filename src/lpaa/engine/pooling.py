@@ -31,7 +31,8 @@ def mirror_average(node: Node) -> bool:
         return False
     if not counts_padding:
         inside = F.avg_pool2d(torch.ones(1, *value_of(node).shape[-2:]), window, stride, padding)
-        gradient = insert_before(node, aten.mul.Tensor, gradient, 1 / inside)
+        factors = (1 / inside).to(value_of(node).dtype)
+        gradient = insert_before(node, aten.mul.Tensor, gradient, factors)
     substitute(node, aten.avg_pool2d.default, gradient, window, stride, padding)
     return True
 

@@ -21,7 +21,7 @@ _KEEPING = (
 )
 
 
-def is_never_negative(node: object) -> bool:
+def is_never_negative(node: object, proved: set[Node] | None = None) -> bool:
     if not isinstance(node, Node) or not is_movable(node):
         return False
     if isinstance(node.target, Layer):
@@ -32,5 +32,9 @@ def is_never_negative(node: object) -> bool:
         return False
     if node.target not in _KEEPING:
         return node.target in _POSITIVE
-    factors = node.args if node.target is aten.mul.Tensor else node.args[0]
-    return all(map(is_never_negative, factors if isinstance(factors, list | tuple) else [factors]))
+    proved = set() if proved is None else proved
+    sources = node.args if node.target is aten.mul.Tensor else node.args[0]
+    sources = sources if isinstance(sources, list | tuple) else [sources]
+    if node not in proved and all(is_never_negative(each, proved) for each in sources):
+        proved.add(node)
+    return node in proved
