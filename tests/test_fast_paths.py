@@ -280,6 +280,30 @@ def test_a_model_may_make_a_batch_of_one_image():
         assert errors(Tiles(), "int8", (3, 8, 8)).max() < 0.03
 
 
+@needs_x86
+@pytest.mark.parametrize("precision", ["int8", pytest.param("int8-mixed", marks=needs_vnni)])
+def test_a_changed_derivative_keeps_the_signs_of_its_faint_parts(precision, monkeypatch):
+    class Uneven(nn.Module):
+        def forward(self, h):
+            return h * torch.logspace(0, -4, h.shape[-1]).to(h)
+
+    monkeypatch.setattr(paths, "_cpu_has_vnni", lambda: precision == "int8-mixed")
+    with seeded(0):
+        layers = [nn.Conv2d(3, 64, 3, 2), nn.Conv2d(64, 64, 3), nn.Conv2d(64, 64, 1), nn.ReLU()]
+        model = nn.Sequential(*layers, Uneven(), nn.AdaptiveAvgPool2d(1), nn.Flatten()).eval()
+    images, labels = small_batch(2, (3, 65, 65), dtype=torch.float32)
+    objective = lpaa.get_attack("sprint").objective
+
+    exact, found = (
+        Engine(model, objective, images.shape[1:], workload=0, precision=each)
+        for each in ("fp32", precision)
+    )
+
+    signs = [engine.evaluate(images, labels).gradient.sign() for engine in (exact, found)]
+    assert found.precision == precision
+    assert (signs[0] == signs[1]).float().mean() > 0.95
+
+
 def test_portable_kernels_match_too(monkeypatch):
     monkeypatch.setattr(paths.Path, "kernels", lambda *_, **__: Kernels())
 

@@ -110,7 +110,10 @@ class Fast:
             with attention, GrowingConcatenation():
                 return differentiate(self._objective, copies, points, labels)
 
-        forward, backward = (self._path.kernels(device, backward=each) for each in (False, True))
+        # A smoothed gradient is so uneven that one step per image would round much of it to zero.
+        is_plain = not getattr(self._objective, "derivatives", ())
+        forward = self._path.kernels(device, backward=False)
+        backward = self._path.kernels(device, backward=True, by_images=is_plain)
         probes = probe_images(like.shape[1:]).to(device)
         labels = torch.arange(len(probes), device=device) % 2
         example = _tiled(probes[:1], rows), _tiled(labels[:1], rows)

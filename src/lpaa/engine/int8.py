@@ -33,6 +33,8 @@ MOST_IMAGES = 2
 class Int8(OneDNN):
     """For a CPU with VNNI."""
 
+    by_images: bool = True
+    """Whether a whole image may share a step. If not, windows that need one stay in floats."""
     takes_sums = False  # they join the elementwise pass that follows
     product: ClassVar[type[Product]] = Product
     weight_levels: ClassVar[int] = 126
@@ -56,9 +58,9 @@ class Int8(OneDNN):
             self._split(node, layer, arrange)
 
     def _split(self, node: Node, layer: Layer, arrange: Arrange | None) -> None:
-        if layer.is_convolution:
+        if layer.is_convolution and self.by_images:
             split_by_images(node, layer, arrange)
-        else:
+        elif not layer.is_convolution or layer.is_product:
             split_by_rows(node, layer, arrange, self.product)
 
     def improve(self, graph: Graph) -> None:
@@ -81,7 +83,7 @@ class NarrowInt8(Int8):
     weight_levels = 63  # pairs of products are added in 16 bits, and 2 × 255 × 64 fits
 
     def _split(self, node: Node, layer: Layer, arrange: Arrange | None) -> None:
-        if layer.is_pointwise and layer.groups == 1:
+        if layer.is_product:
             split_by_rows(node, layer, arrange, self.product)
         elif not tiling_for(layer, value_of(node.all_input_nodes[0]).shape):
             super()._split(node, layer, arrange)

@@ -70,6 +70,11 @@ class Layer:
     def is_pointwise(self) -> bool:
         return self.weight.shape[2:] == (1, 1) and self.padding == (0, 0)
 
+    @property
+    def is_product(self) -> bool:
+        """Whether it multiplies each pixel by one matrix."""
+        return self.is_pointwise and self.groups == 1
+
     def then(self, after: Affine) -> Self:
         weight = self._scaled(after.scale, first_axis=self.backward_to is None)
         return replace(self, weight=weight, bias=after.apply_to(self.bias))

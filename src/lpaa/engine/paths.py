@@ -29,17 +29,17 @@ class Path:
     float_share: float = 0
     """Of an integer forward pass's multiplications, how many at its start stay in floats."""
 
-    def kernels(self, device: torch.device, *, backward: bool) -> Kernels:
+    def kernels(self, device: torch.device, *, backward: bool, by_images: bool = True) -> Kernels:
         if self.integer_backward if backward else self.integer_forward:
             if device.type != "cpu" or not _is_x86():
                 raise Unsupported("it needs an x86 CPU")
             if self.dtype != torch.bfloat16:
-                return Int8() if _cpu_has_vnni() else NarrowInt8()
+                return (Int8 if _cpu_has_vnni() else NarrowInt8)(by_images=by_images)
             if not (_cpu_has_bf16() or (self.integer_forward and _cpu_has_vnni())):
                 raise Unsupported(
                     f"it needs a CPU with {'VNNI' if self.integer_forward else 'bfloat16'}"
                 )
-            return Int8(widens=not _cpu_has_bf16())
+            return Int8(widens=not _cpu_has_bf16(), by_images=by_images)
         if device.type == "cuda" and torch.version.cuda and torch.backends.cudnn.enabled:
             return CuDNN()
         if device.type == "cpu" and _is_x86() and (self.dtype != torch.bfloat16 or _cpu_has_bf16()):

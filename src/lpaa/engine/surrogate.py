@@ -13,7 +13,9 @@ from lpaa.engine.state import without_tf32
 from lpaa.errors import InputError
 
 Objective = Callable[[Sequence[nn.Module], Tensor, Tensor], Tensor]
-"""Models, points and labels to one loss per point. It must be hashable."""
+"""Models, points and labels to one loss per point. It must be hashable.
+
+One that changes derivatives lists them as `derivatives`."""
 
 
 class Evaluation(NamedTuple):
