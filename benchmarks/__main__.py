@@ -52,6 +52,7 @@ def _surrogates(results: Results, data: Dataset, device: torch.device, options) 
     *quick, slowest = list(speed.MODELS)[1:]
     cases = {label: (lpaa.DIM(), label) for label in (*quick, "resnet50.a1_in1k", slowest)}
     cases |= {f"ResNet-18, seed {seed}": (lpaa.DIM(seed=seed), "ResNet-18") for seed in (1, 2, 3)}
+    cases["DenseNet-121, seed 1"] = lpaa.DIM(seed=1), "DenseNet-121"
     for label in ("ResNet-50", "ViT-B"):
         cases[f"{label}, by Sprint"] = lpaa.get_attack("sprint", gradients=10), label
     for name, case in cases.items():
