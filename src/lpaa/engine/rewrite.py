@@ -18,6 +18,7 @@ from lpaa.engine.graphs import (
     substitute,
 )
 from lpaa.engine.layers import Affine, Layer, pairs
+from lpaa.engine.tokens import drop_unread_tokens
 from lpaa.engine.trace import value_of
 
 aten = torch.ops.aten
@@ -31,6 +32,7 @@ def rewrite(graph: Graph) -> None:
     apply_rules(graph.nodes, _fold_affine)
     apply_rules(graph.nodes, _fold_factor, _merge_twin)
     apply_rules(graph.nodes, _shorten_views)
+    drop_unread_tokens(graph)
 
 
 def _pin_layouts(graph: Graph) -> None:
