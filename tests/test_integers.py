@@ -286,10 +286,13 @@ pairs = st.tuples(st.integers(1, 3), st.integers(1, 3))
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-@given(pairs, pairs, st.integers(0, 2), st.integers(1, 2), sides)
-def test_a_strided_gradient_by_taps_is_autograds(dtype, window, stride, padding, dilation, side):
-    geometry = (stride[0] + 1, stride[1]), (padding, 1), (dilation, 1)
-    weight, x = drawn(8, 40, *window), drawn(2, 40, side, 7).requires_grad_()
+@pytest.mark.parametrize("channels", [3, 40])
+@given(pairs, pairs, st.integers(0, 4), st.integers(1, 2), sides)
+def test_a_strided_gradient_by_taps_is_autograds(
+    dtype, channels, window, stride, padding, dilation, side
+):
+    geometry = (stride[0] + 1, stride[1]), (padding, 4 - padding), (dilation, 1)
+    weight, x = drawn(8, channels, *window), drawn(2, channels, side, 7).requires_grad_()
     out = F.conv2d(x, weight, None, *geometry)
     layer = Layer(weight, None, *geometry, backward_to=(side, 7))
 
@@ -297,6 +300,18 @@ def test_a_strided_gradient_by_taps_is_autograds(dtype, window, stride, padding,
 
     (expected,) = torch.autograd.grad(out, x, out)
     assert worst_row(found, expected, 1) < (1e-5 if dtype == torch.float32 else 0.03)
+
+
+def test_a_first_layers_gradient_keeps_its_faint_parts(kernels):
+    weight, fading = drawn(64, 3, 7, 7), torch.logspace(0, -6, 16)
+
+    def gradient(x):
+        out = F.conv2d(leaf := x.detach().requires_grad_(), weight, None, 2, 3)
+        return torch.autograd.grad(out, leaf, out.detach() * fading)[0]
+
+    found, expected = in_integers(kernels, gradient, x := drawn(2, 3, 32, 32)), gradient(x)
+
+    assert ((found - expected).norm(dim=2) / expected.norm(dim=2)).max() < 0.05
 
 
 def lowered(function, x, kernels):

@@ -11,7 +11,6 @@ import torch
 from torch import Tensor
 from torch.fx import Graph, Node
 
-from lpaa.engine.backward import flipped
 from lpaa.engine.graphs import apply_rules
 from lpaa.engine.groups import fills_vectors
 from lpaa.engine.jit import FLOATS
@@ -19,7 +18,8 @@ from lpaa.engine.layers import Layer
 from lpaa.engine.lower import Kernel
 from lpaa.engine.onednn import OneDNN
 from lpaa.engine.products import NarrowProduct, Product, quantised, rotated_weights, row_strides
-from lpaa.engine.stages import Arrange, fuse_rounding, split_by_images, split_by_rows
+from lpaa.engine.stages import fuse_rounding, split_by_images, split_by_rows
+from lpaa.engine.taps import by_taps
 from lpaa.engine.trace import value_of
 from lpaa.engine.winograd import tiling_for, winograd
 
@@ -45,23 +45,19 @@ class Int8(OneDNN):
         super().prepare(node)
         if not isinstance(layer := node.target, Layer):
             return
-        arrange = None
-        if layer.backward_to:
-            if forward := flipped(layer):
-                layer = forward
-            elif not layer.relu and (parts := self.as_forward(layer)):
-                layer, arrange = parts
-            else:
-                return
         x = value_of(node.all_input_nodes[0])
-        if _gains(layer, x.shape, x.dtype):
-            self._split(node, layer, arrange)
+        if layer.backward_to is None:
+            if _gains(layer, x.shape, x.dtype):
+                self._split(node, layer)
+        elif not layer.relu and (parts := by_taps(layer)) and _gains(parts[0], x.shape, x.dtype):
+            # Near the image a gradient is at its most uneven, so these have a step per pixel.
+            split_by_rows(node, *parts, self.product)
 
-    def _split(self, node: Node, layer: Layer, arrange: Arrange | None) -> None:
+    def _split(self, node: Node, layer: Layer) -> None:
         if layer.is_convolution and self.by_images:
-            split_by_images(node, layer, arrange)
+            split_by_images(node, layer)
         elif not layer.is_convolution or layer.is_product:
-            split_by_rows(node, layer, arrange, self.product)
+            split_by_rows(node, layer, None, self.product)
 
     def improve(self, graph: Graph) -> None:
         super().improve(graph)
@@ -82,11 +78,11 @@ class NarrowInt8(Int8):
     product = NarrowProduct
     weight_levels = 63  # pairs of products are added in 16 bits, and 2 × 255 × 64 fits
 
-    def _split(self, node: Node, layer: Layer, arrange: Arrange | None) -> None:
+    def _split(self, node: Node, layer: Layer) -> None:
         if layer.is_product:
-            split_by_rows(node, layer, arrange, self.product)
+            split_by_rows(node, layer, None, self.product)
         elif not tiling_for(layer, value_of(node.all_input_nodes[0]).shape):
-            super()._split(node, layer, arrange)
+            super()._split(node, layer)
 
     def forward(self, layer: Layer, shape: torch.Size, dtype: torch.dtype) -> Kernel:
         is_whole = layer.zero_level is None and _gains(layer, shape, dtype)

@@ -28,8 +28,6 @@ class Kernels:
 
     def layer(self, layer: Layer, shape: torch.Size, dtype: torch.dtype) -> Kernel:
         """A kernel for inputs of this shape."""
-        if forward := flipped(layer):
-            return self.forward(forward, shape, dtype)
         if parts := self.as_forward(layer):
             stacked, arrange, relu = self.forward(parts[0], shape, dtype), parts[1], layer.relu
             return lambda x, residual=None: finish(arrange(stacked(x)), residual, relu)
@@ -86,6 +84,7 @@ def lower(
         source = value_of(node.all_input_nodes[0])
         node.target = kernels_of(node).layer(cast(Layer, node.target), source.shape, source.dtype)
 
+    apply_rules(graph.nodes, _flip)
     apply_rules((node for node in graph.nodes if kernels_of(node).takes_sums), fuse_residual)
     apply_rules(graph.nodes, fuse_relu)
     apply_rules(graph.nodes, take_over_bias)
@@ -103,6 +102,11 @@ def lower(
                 node.target = torch.reshape
             elif operation in _IN_PLACE and not node.kwargs and overwritable(node):
                 substitute(node, _IN_PLACE[operation], *node.args)
+
+
+def _flip(node: Node) -> None:
+    if isinstance(node.target, Layer):
+        node.target = flipped(node.target) or node.target
 
 
 def _mask_in_place(gradient: Tensor, *rest: Any) -> Tensor:

@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 from torch.fx import Graph, Node
 
-from lpaa.engine.backward import by_phase
 from lpaa.engine.concatenation import join_in_place
 from lpaa.engine.elementwise import fuse_elementwise
 from lpaa.engine.graphs import apply_rules, substitute
@@ -33,7 +32,7 @@ class OneDNN(Kernels):
             node.target = with_full_groups(node.target)
 
     def as_forward(self, layer: Layer) -> tuple[Layer, Kernel] | None:
-        return by_taps(layer) or (by_phase(layer) if layer.groups == 1 else None)
+        return by_taps(layer)
 
     def forward(self, layer: Layer, shape: torch.Size, dtype: torch.dtype) -> Kernel:
         build = _convolution if layer.is_convolution else _product

@@ -49,7 +49,7 @@ class Path:
 
 # Rounding the forward pass flips ReLUs, which some models' gradients do not survive.
 # What the first layers round off, all the others amplify.
-# Rounding the backward pass, which is linear, only adds a little noise.
+# Rounding the backward pass, which is linear, adds noise, and loses what is faint beside its step.
 PATHS = {
     path.name: path
     for path in (

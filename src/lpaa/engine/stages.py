@@ -4,11 +4,9 @@ The first and the last then share a pass over memory with the elementwise operat
 """
 
 import operator
-from collections.abc import Callable
 from dataclasses import replace
 
 import torch
-from torch import Tensor
 from torch.fx import Node
 
 from lpaa.engine.elementwise import Elementwise
@@ -19,15 +17,13 @@ from lpaa.engine.layers import Layer
 from lpaa.engine.products import Product
 from lpaa.engine.row_rounding import RowRounding
 from lpaa.engine.signs import is_never_negative
+from lpaa.engine.taps import Deliver
 from lpaa.engine.trace import value_of
 
 aten = torch.ops.aten
 
-Arrange = Callable[[Tensor], Tensor]
-"""Puts a layer's results in place, each within its own image."""
 
-
-def split_by_rows(node: Node, layer: Layer, arrange: Arrange | None, kind: type[Product]) -> None:
+def split_by_rows(node: Node, layer: Layer, deliver: Deliver | None, kind: type[Product]) -> None:
     """Each token or pixel has a step: their gradients differ by orders of magnitude."""
     source, last = _pixels_read(node, layer), node
     rows = value_of(source).shape
@@ -47,13 +43,13 @@ def split_by_rows(node: Node, layer: Layer, arrange: Arrange | None, kind: type[
     levels, steps = _rounded(last, rounding, source, rows)
     bare = replace(layer, bias=None, relu=False, stride=(1, 1), bare_shape=shape)
     sums = insert_before(last, bare, levels, shape=shape)
-    if arrange:
-        substitute(node, arrange, insert_before(node, aten.mul.Tensor, sums, steps, shape=shape))
+    if deliver:
+        substitute(node, deliver, sums, steps)
     else:
         _scale(last, layer, sums, steps)
 
 
-def split_by_images(node: Node, layer: Layer, arrange: Arrange | None) -> None:
+def split_by_images(node: Node, layer: Layer) -> None:
     """Each image has a step, since a window's pixels must share one."""
     is_signed = not is_never_negative(node.all_input_nodes[0])
     source = _pixels_read(node, layer)
@@ -67,8 +63,7 @@ def split_by_images(node: Node, layer: Layer, arrange: Arrange | None) -> None:
     # blocks for bfloat16, and then repacks at every call, which takes 30 times the layer's time.
     may_repack = not layer.is_pointwise and len(layer.weight) // layer.groups % 48 == 0
     dtype = value_of(levels).dtype = torch.float32 if may_repack else value_of(node).dtype
-    sums = insert_before(node, bare, levels, dtype=dtype)
-    _scale(node, layer, insert_before(node, arrange, sums, dtype=dtype) if arrange else sums, steps)
+    _scale(node, layer, insert_before(node, bare, levels, dtype=dtype), steps)
 
 
 def _pixels_read(node: Node, layer: Layer) -> Node:

@@ -1,43 +1,68 @@
 """A strided convolution's input gradient, with no product spent on the gaps between its pixels."""
 
+import operator
 from collections.abc import Callable
+from functools import reduce
 
 import torch
 from torch import Tensor
 
-from lpaa.engine.jit import LANES, Index, Pointer, kernel
+from lpaa.engine.jit import LANES, Index, Lanes, Pointer, kernel
 from lpaa.engine.layers import Layer
 
+Deliver = Callable[..., Tensor]
+"""Takes what each pixel sends and, if that is still to be scaled, each pixel's step."""
 
-def by_taps(layer: Layer) -> tuple[Layer, Callable[[Tensor], Tensor]] | None:
+
+def by_taps(layer: Layer) -> tuple[Layer, Deliver] | None:
     """One 1 × 1 convolution gives what each pixel sends through each tap. A loop delivers it."""
-    _, channels, *window = layer.weight.shape
-    if layer.backward_to is None or layer.bias is not None or layer.groups > 1 or channels < LANES:
+    is_plain = layer.bias is None and layer.groups == 1 and layer.dilation == (1, 1)
+    if layer.backward_to is None or not is_plain:
         return None
-    geometry = *layer.backward_to, *window, *layer.stride, *layer.padding, *layer.dilation
+    (_, channels, tall, wide), (height, width) = layer.weight.shape, layer.backward_to
+    (down, across), (top, left), line = layer.stride, layer.padding, width * channels
+    senders = range(-(-tall // down))
+    geometry = height, tall, down, top, line, wide * channels, across * channels, left * channels
 
-    def deliver(sent: Tensor) -> Tensor:
-        sent = sent.contiguous(memory_format=torch.channels_last)
-        shape, layout = (len(sent), channels, *geometry[:2]), torch.channels_last
-        out = torch.empty(shape, dtype=sent.dtype, device="cpu", memory_format=layout).zero_()
-        _deliver(out, sent, len(sent), channels, *sent.shape[2:], *geometry)
-        return out
+    def deliver(sent: Tensor, steps: Tensor | None = None) -> Tensor:
+        sent, images = sent.contiguous(memory_format=torch.channels_last), len(sent)
+        out = sent.new_zeros(images * height * line + LANES)
+        _deliver(out, sent, steps, senders, images, *sent.shape[2:], *geometry)
+        return out.as_strided((images, channels, height, width), (height * line, 1, line, channels))
 
     return Layer(layer.weight.permute(2, 3, 1, 0).flatten(0, 2)[:, :, None, None]), deliver
 
 
 @kernel
-def _deliver(out: Pointer, sent: Pointer, images: Index, channels: Index, *geometry: Index) -> None:
-    rows, columns, height, width, tall, wide, down, across, top, left, *dilation = geometry
+def _deliver(
+    out: Pointer, sent: Pointer, steps: Pointer | None, senders: range,
+    images: Index, rows: Index, columns: Index, height: Index, tall: Index, down: Index, top: Index,
+    line: Index, run: Index, across: Index, left: Index,
+) -> None:  # fmt: skip
+    """A line takes a `run` of taps from each pixel of a few rows, its `senders`.
+
+    Distances along it count channels. Part of a vector is slow to store, so a run adds zeros to
+    what follows it, past `out` too.
+    """
     for image in images:
-        for row in rows:
+        for y in height:
+            sources = []
+            for back in senders:
+                row = (y + top) // down - back
+                tap = y + top - row * down
+                sends = (row.is_within(rows) * tap.is_within(tall)).as_float()
+                pixel = (image * rows + row.within(rows)) * columns
+                sources.append((pixel, sent + (pixel * tall + tap.within(tall)) * run, sends))
             for column in columns:
-                pixel = (image * rows + row) * columns + column
-                for i in tall:
-                    for j in wide:
-                        y = row * down - top + i * dilation[0]
-                        x = column * across - left + j * dilation[1]
-                        source = sent + ((pixel * tall + i) * wide + j) * channels
-                        target = out + ((image * height + y) * width + x) * channels
-                        for at in (channels * y.is_within(height) * x.is_within(width)).lanes():
-                            target[at] += source[at]
+                x = column * across - left
+                first, end = x.within(line + 1), (x + run).within(line + 1)
+                target, skipped = out + (image * height + y) * line + first, first - x
+                terms = [
+                    (
+                        taps + column * tall * run + skipped,
+                        sends * steps[pixel + column] if steps else sends,
+                    )
+                    for pixel, taps, sends in sources
+                ]
+                for at in (end - first).lanes():
+                    target[Lanes(at.start)] += reduce(operator.add, [t[at] * s for t, s in terms])
