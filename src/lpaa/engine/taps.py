@@ -53,7 +53,8 @@ def _deliver(
                 sends = (row.is_within(rows) * tap.is_within(tall)).as_float()
                 pixel = (image * rows + row.within(rows)) * columns
                 sources.append((pixel, sent + (pixel * tall + tap.within(tall)) * run, sends))
-            for column in columns:
+            phase = y + top - (y + top) // down * down
+            for column in columns * phase.is_within(tall):  # a window may leave lines out
                 x = column * across - left
                 first, end = x.within(line + 1), (x + run).within(line + 1)
                 target, skipped = out + (image * height + y) * line + first, first - x
