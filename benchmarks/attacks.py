@@ -106,7 +106,7 @@ def outside_model(name: str, data: Dataset, model: nn.Module, device: torch.devi
     chunk = paths.chunk_size(device, torch.Size((3, 224, 224)))
     images, labels = data[:chunk].images().to(device), data[:chunk].labels.to(device)
     attack(model, images, labels)
-    repeats = math.ceil(32 / attack.cost)
+    repeats = math.ceil(128 / attack.cost)
     images, labels = images.repeat(repeats, 1, 1, 1), labels.repeat(repeats)
     return share_outside_model(lambda: attack(model, images, labels), device)
 

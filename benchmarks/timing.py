@@ -1,5 +1,6 @@
 """Clocks that wait for the GPU."""
 
+import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -11,6 +12,7 @@ import torch
 from lpaa.bench import predict
 from lpaa.engine import engine
 from lpaa.engine.engine import Engine
+from lpaa.engine.workers import Workers, worker_count
 from lpaa.models import inspected
 
 
@@ -39,9 +41,10 @@ def share_outside_model(
 def model_clock(device: torch.device, *, checks: bool = False) -> Iterator[Callable[[], float]]:
     """Yield a function that gives the seconds spent in the surrogate so far.
 
-    With `checks`, that includes its passes in the checks before a run.
+    With `checks`, that includes its passes in the checks before a run. While the cores work
+    apart, what each does outside the surrogate counts against it, over their number.
     """
-    spans, places = [], [(Engine, "evaluate")]
+    spans, places, cores = [], [(Engine, "evaluate")], worker_count()
     if checks:
         places += [(Engine, "exact_gradient"), (predict, "logits_for")]
         places += [(engine, "probe"), (inspected, "probe")]
@@ -53,21 +56,27 @@ def model_clock(device: torch.device, *, checks: bool = False) -> Iterator[Calla
         event.record()
         return event
 
-    def clocked(function: Callable[..., Any]) -> Callable[..., Any]:
+    def clocked(function: Callable[..., Any], sign: int = 1) -> Callable[..., Any]:
         def timed(*args: Any) -> Any:
             start, result = now(), function(*args)
-            spans.append((start, now()))
+            is_alone = threading.current_thread() is threading.main_thread()
+            spans.append((start, now(), sign if is_alone else sign / cores))
             return result
 
         return timed
 
+    def apart(workers: Workers, work: Any, items: Any, fold: Any, meanwhile: Any) -> None:
+        on_cores(workers, clocked(work, -1), items, clocked(fold, -1), meanwhile)
+
     def total() -> float:
         if device.type != "cuda":
-            return sum(end - start for start, end in spans)
+            return sum((end - start) * weight for start, end, weight in spans)
         _wait()
-        return sum(start.elapsed_time(end) for start, end in spans) / 1000
+        return sum(start.elapsed_time(end) for start, end, _ in spans) / 1000
 
+    on_cores = clocked(Workers.fold)
     with ExitStack() as stack:
+        stack.enter_context(patch.object(Workers, "fold", apart))
         for owner, name in places:
             stack.enter_context(patch.object(owner, name, clocked(getattr(owner, name))))
         yield total

@@ -21,7 +21,7 @@ from lpaa.engine.program import Program
 from lpaa.engine.rewrite import rewrite
 from lpaa.engine.trace import trace
 
-pytestmark = pytest.mark.skipif(not paths._is_x86(), reason="the loops are compiled for x86")
+pytestmark = pytest.mark.skipif(not paths.is_x86(), reason="the loops are compiled for x86")
 aten = torch.ops.aten
 widths = st.integers(2, 100)
 

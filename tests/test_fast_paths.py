@@ -21,7 +21,7 @@ DEVICES = [
     pytest.param("cuda", marks=pytest.mark.cuda),
     pytest.param("mps", marks=pytest.mark.mps),
 ]
-needs_x86 = pytest.mark.skipif(not paths._is_x86(), reason="integer kernels need an x86 CPU")
+needs_x86 = pytest.mark.skipif(not paths.is_x86(), reason="integer kernels need an x86 CPU")
 needs_vnni = pytest.mark.skipif(not paths._cpu_has_vnni(), reason="needs a CPU with VNNI")
 ARCHITECTURES = {
     "resnet10t": {},

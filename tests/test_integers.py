@@ -33,7 +33,7 @@ from lpaa.engine.signs import is_never_negative
 from lpaa.engine.trace import trace
 from lpaa.engine.winograd import tiling_for, winograd
 
-pytestmark = pytest.mark.skipif(not paths._is_x86(), reason="integer kernels need an x86 CPU")
+pytestmark = pytest.mark.skipif(not paths.is_x86(), reason="integer kernels need an x86 CPU")
 widths = st.integers(2, 100)
 sides = st.integers(5, 15)
 
@@ -250,9 +250,11 @@ def test_winograds_tiles_cover_any_image(height, width, top, left, relu):
     assert worst_row(winograd(layer, x.shape, tiling_for(layer, x.shape))(x), layer(x), 1) < 0.15
 
 
-@pytest.mark.parametrize("side", [6, 12])
-def test_winograds_method_is_wrong_by_little_more_than_its_rounding(side):
-    layer = Layer(drawn(32, 64, 3, 3), padding=(1, 1))
+@pytest.mark.parametrize(
+    ("side", "outputs", "limit"), [(6, 64, 0.025), (12, 64, 0.065), (12, 32, 0.025)]
+)
+def test_winograds_method_is_wrong_by_little_more_than_its_rounding(side, outputs, limit):
+    layer = Layer(drawn(outputs, 64, 3, 3), padding=(1, 1))
     x = drawn(2, 64, side, side) * torch.tensor([1e-9, 1e9]).view(2, 1, 1, 1)
 
     error = winograd(layer, x.shape, tiling_for(layer, x.shape))(x) - layer(x)
@@ -260,7 +262,7 @@ def test_winograds_method_is_wrong_by_little_more_than_its_rounding(side):
     # Both factors are rounded to 2.6 / 90 of their deviation, which is 1.2% of their product.
     # Tiles of 2 multiply that by 1.7, and tiles of 4 by 4.8.
     shares = error.flatten(1).norm(dim=1) / layer(x).flatten(1).norm(dim=1)
-    assert shares.max() < {6: 0.025, 12: 0.065}[side]
+    assert shares.max() < limit
 
 
 @pytest.mark.parametrize(

@@ -138,7 +138,7 @@ def test_a_small_trial_does_not_hold_a_longer_run_on_the_exact_path(data, tmp_pa
     assert (paths[0], len(paths)) == ("fp32", 2 if precision == "auto" else 1)
 
 
-@pytest.mark.skipif(not paths._is_x86(), reason="needs an x86 CPU")
+@pytest.mark.skipif(not paths.is_x86(), reason="needs an x86 CPU")
 def test_a_trial_in_integers_grows_into_the_unbroken_run(data, tmp_path, monkeypatch, request):
     monkeypatch.setattr(paths, "_cpu_has_vnni", lambda: False)
     request.addfinalizer(partial(torch.set_num_threads, torch.get_num_threads()))

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import replace
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -10,6 +11,8 @@ import torch
 import torch.nn.functional as F
 import torchvision.transforms.functional as TF
 from helpers import EPS, first_step, gradient, small_batch, small_net
+from hypothesis import given
+from hypothesis import strategies as st
 from torch.testing import assert_close
 
 import lpaa
@@ -17,7 +20,7 @@ from lpaa.attacks import l2t
 from lpaa.attacks.keys import Keys
 from lpaa.attacks.pool import Partners
 from lpaa.attacks.step import Draw
-from lpaa.attacks.views import basic, bsr, chains, decowa, geometry, operators, sia
+from lpaa.attacks.views import basic, bsr, chains, decowa, geometry, kernels, operators, sia
 
 MODEL = small_net()
 N, H, W = 14, 21, 27
@@ -75,9 +78,52 @@ def test_a_gpus_dense_resampling_equals_a_cpus():
         for shape in [(N, side, 2, 2)]
     ]
     taps = [(at, weights.double()) for at, weights in taps]
-    dense = geometry.separable(X, *(geometry._matrices(*each) for each in taps))
+    dense = kernels.separable(X, *(geometry._matrices(*each) for each in taps))
 
     assert_close(geometry.resample(X, *taps), dense)
+
+
+def with_gradient(function, points, *others):
+    result = function(leaf := points.clone().requires_grad_(), *others)
+    outer = small_batch(len(result), result.shape[1:], seed=1)[0].to(result)
+    return result, *torch.autograd.grad(result, leaf, outer)
+
+
+sides = st.integers(1, 40)
+
+
+@pytest.mark.parametrize("padding", ["zeros", "reflection"])
+@given(st.integers(1, 4), sides, sides, st.sampled_from([1, 1.2, 7]))
+def test_the_cpus_bilinear_gradient_is_pytorchs(padding, channels, height, width, reach):
+    points = small_batch(2, (channels, height, width), dtype=torch.float32)[0]
+    grid = (small_batch(2, (width, 33, 2), dtype=torch.float32)[0] * 2 - 1) * reach
+
+    with patch("torch.get_num_threads", lambda: 1):
+        found = with_gradient(kernels.bilinear, points, grid, padding)
+
+    expected = with_gradient(F.grid_sample, points, grid, "bilinear", padding, False)
+    assert_close(found, expected, atol=1e-3, rtol=1e-4)
+
+
+@pytest.mark.parametrize("padding", ["zeros", "reflection"])
+@pytest.mark.parametrize("place", [math.nan, math.inf, -math.inf, 1e30])
+def test_a_wild_grid_writes_to_its_own_image_only(place, padding):
+    grid = torch.zeros(3, H, W, 2)
+    tame = with_gradient(kernels.bilinear, X[:3].float(), grid, padding)[1]
+    grid[1] = place
+
+    assert torch.equal(
+        with_gradient(kernels.bilinear, X[:3].float(), grid, padding)[1][::2], tame[::2]
+    )
+
+
+def test_the_cpus_separable_product_is_the_plain_one():
+    rows, columns = dct(H), dct(W)
+
+    found = with_gradient(kernels.separable, X.float(), rows.float(), columns.float())
+
+    expected = with_gradient(lambda points: rows @ points @ columns.T, X)
+    assert_close(found, expected, atol=1e-4, rtol=0, check_dtype=False)
 
 
 def test_dim():
@@ -115,8 +161,10 @@ def sia_block(block, op, amount, noise, kept):
     ][op]
 
 
+@pytest.mark.parametrize("form", [sia.gathered, sia.block_by_block])
 @pytest.mark.parametrize("count", [7, 10])
-def test_sia(count):
+def test_sia(count, form, monkeypatch):
+    monkeypatch.setattr(sia, "gathered", form)
     used = set()
 
     def plain(image, keys, _):

@@ -101,6 +101,11 @@ class Attack:
         )
 
     @property
+    def is_built_in(self) -> bool:
+        """Whether all its parts are ours. Those of others may not expect several threads."""
+        return all(type(part).__module__.startswith("lpaa.") for part in self.parts)
+
+    @property
     def partners_needed(self) -> int:
         return max(part.partners_needed() for part in self.parts)
 
@@ -220,11 +225,22 @@ class Attack:
             partners = self._partners(true_labels, ids, images)
             chunk = Chunk(clean, labels.to(engine.device, copy=True), keys, engine, partners)
             attack = self._per_element(clean.shape[1:].numel())
-            state = engine.within_memory(
-                lambda: ascend(attack, chunk, attack.init(attack, chunk), "attack")
-            )
-            _check_moved(state, ids)
-            return (images.detach() + state.delta.to(images)).clamp_(0, 1)
+            delta, momentum = engine.within_memory(lambda: attack._climb(chunk))
+            _check_moved(delta, momentum, ids)
+            return (images.detach() + delta.to(images)).clamp_(0, 1)
+
+    def _climb(self, chunk: Chunk) -> tuple[Tensor, Tensor]:
+        """The last perturbation and momentum."""
+
+        def climb(images: slice) -> State:
+            some = chunk[images]
+            return ascend(self, some, self.init(self, some), "attack")
+
+        # One row a step leaves the cores nothing to share, so each keeps its own images throughout.
+        has_one_row = self.is_built_in and self.cost // self.steps == 1
+        count = len(chunk.images)
+        states = chunk.engine.by_images(climb, count) if has_one_row else [climb(slice(count))]
+        return torch.cat([s.delta for s in states]), torch.cat([s.momentum for s in states])
 
     def check_pool(self, labels: Tensor | None, ids: Sequence[str], shape: Sequence[int]) -> None:
         """Refuse a pool that is too small for any of these images, before the first is attacked."""
@@ -258,15 +274,15 @@ def _part_of(labels: Tensor | None, part: slice) -> Tensor | None:
     return None if labels is None else labels[part]
 
 
-def _check_moved(state: State, ids: Sequence[str]) -> None:
-    momenta, changes = (t.abs().amax((1, 2, 3)).tolist() for t in (state.momentum, state.delta))
-    for id_, momentum, change in zip(ids, momenta, changes, strict=True):
-        if not math.isfinite(momentum):
+def _check_moved(delta: Tensor, momentum: Tensor, ids: Sequence[str]) -> None:
+    momenta, changes = (t.abs().amax((1, 2, 3)).tolist() for t in (momentum, delta))
+    for id_, size, change in zip(ids, momenta, changes, strict=True):
+        if not math.isfinite(size):
             raise InputError(
                 f"The surrogate's gradient for image {id_} is not finite. "
                 "Check its weights, and that it takes [0, 1] images."
             )
-        if momentum == change == 0:
+        if size == change == 0:
             warnings.warn(
                 f"The surrogate's gradient for image {id_} is zero, so the attack did not move it. "
                 "If the surrogate is only too sure of itself, set loss=margin.",

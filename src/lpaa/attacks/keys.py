@@ -29,17 +29,23 @@ def _mix[Words: (Tensor, NDArray[np.int64])](words: Words) -> Words:
     return words
 
 
-def _mixed_sum(states: Tensor, counters: Tensor) -> Tensor:
-    """The finaliser is many passes over memory, unless it is one kernel or stays in a cache."""
-    if states.is_cuda:
-        rounds = "".join(f"w ^= w >> {shift}; w *= {factor or 1}; " for shift, factor in _ROUNDS)
-        return elementwise(f"unsigned long long w = x; w += y; {rounds}return w;", "xy")(
-            states, counters
-        )
-    words = states + counters
-    for part in words.view(-1).split(2**17) if words.is_cpu else [words]:
-        _mix(part)
-    return words
+def _words(states: NDArray[np.int64], count: int, device: torch.device) -> Tensor:
+    """Each state's first words.
+
+    The finaliser is many passes over memory, unless it is one kernel or stays in a cache.
+    """
+    if device.type == "cpu":  # most draws are a few numbers, which NumPy is quicker with
+        words = states[..., None] + np.arange(1, count + 1) * _INCREMENT
+        for first in range(0, words.size, 2**15):
+            _mix(words.reshape(-1)[first : first + 2**15])
+        return torch.from_numpy(words)
+    counters = torch.arange(1, count + 1, device=device) * _INCREMENT
+    starts = sent_to(device, torch.from_numpy(states))[..., None]
+    if device.type != "cuda":
+        return _mix(starts + counters)
+    rounds = "".join(f"w ^= w >> {shift}; w *= {factor or 1}; " for shift, factor in _ROUNDS)
+    mixed_sum = elementwise(f"unsigned long long w = x; w += y; {rounds}return w;", "xy")
+    return mixed_sum(starts, counters)
 
 
 def sent_to(device: torch.device, tensor: Tensor) -> Tensor:
@@ -116,7 +122,5 @@ class Keys:
     def _integers(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         count = math.prod(shape)
         words = math.ceil(count * dtype.itemsize / 8)
-        counters = torch.arange(1, words + 1, device=self.device) * _INCREMENT
-        states = sent_to(self.device, torch.from_numpy(self.states))
-        drawn = _mixed_sum(states.contiguous()[..., None], counters)
+        drawn = _words(np.asarray(self.states, order="C"), words, self.device)
         return drawn.view(dtype)[..., :count].reshape(self.states.shape + shape)

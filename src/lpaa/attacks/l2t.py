@@ -16,6 +16,7 @@ from lpaa.attacks.views import operators
 from lpaa.attacks.views.bsr import shuffle_strips
 from lpaa.attacks.views.geometry import Taps, bilinear_taps, per_point, pixels, resample
 from lpaa.attacks.views.operators import Family, apply_each
+from lpaa.engine.blocks import Block
 from lpaa.errors import InputError, require_count, require_number
 
 if TYPE_CHECKING:
@@ -124,13 +125,24 @@ class LearnedChains(Estimator):
         number = np.concatenate([np.arange(size) for size in sizes])
         points, direction = step.chunk.images + step.delta, torch.zeros_like(step.delta)
         losses = []
-        for _, rows in step.chunk.engine.blocks(1, len(chain), viewed=True):
+
+        def evaluated(block: Block) -> tuple[slice, Tensor, Tensor]:
+            rows = block[1]
             image = chain[rows] // self.chains
             through = partial(self._transform, step, pairs[chain[rows]], chain[rows], number[rows])
             loss, gradient = step.evaluate(points[on_device(image, points)], image, through)
-            weights = (image == np.arange(len(points))[:, None]) / sizes[chain[rows]] / self.chains
-            direction += torch.tensordot(on_device(weights, points), gradient, 1)
+            some = slice(image[0], image[-1] + 1)
+            weights = (image == np.r_[some][:, None]) / sizes[chain[rows]] / self.chains
+            return some, torch.tensordot(on_device(weights, points), gradient, 1), loss
+
+        def add(outcome: tuple[slice, Tensor, Tensor]) -> None:
+            some, gradient, loss = outcome
+            direction[some].add_(gradient)
             losses.append(loss)
+
+        step.chunk.engine.fold_blocks(
+            evaluated, add, (1, len(chain)), viewed=True, on_threads=step.attack.is_built_in
+        )
         totals = np.bincount(chain, torch.cat(losses).cpu().numpy())
         return direction, torch.from_numpy(totals / sizes)
 

@@ -1,6 +1,6 @@
 """The one loop that every attack, and every init that searches, runs."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import TYPE_CHECKING
 
@@ -26,6 +26,10 @@ class Chunk:
     keys: Keys
     engine: Engine
     partners: Partners | None = None
+
+    def __getitem__(self, some: slice) -> "Chunk":
+        partners = self.partners and replace(self.partners, allowed=self.partners.allowed[some])
+        return Chunk(self.images[some], self.labels[some], self.keys[some], self.engine, partners)
 
     @cached_property
     def room(self) -> tuple[Tensor, Tensor]:

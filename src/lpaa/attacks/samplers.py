@@ -103,8 +103,10 @@ class NoisePool(Uniform):
     radius: float = 3.0
 
     def __call__(self, rows: Rows) -> Tensor:
-        step = rows.step
-        chosen = step.keys[rows.index].at("noises").permutation(6 * self.n).T[rows.samples]
+        step, samples = rows.step, rows.samples
+        if samples[0] == samples[-1]:  # views of one probe
+            samples = samples[:1]
+        chosen = step.keys[rows.index].at("noises").permutation(6 * self.n).T[samples]
         radii = (chosen // self.n + 1) / 6 * self.radius * step.attack.eps
         keys = step.chunk.keys[rows.index].at("noise pool").each(chosen)
         noise = keys.symmetric(*rows.images.shape[1:])

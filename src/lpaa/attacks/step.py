@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from lpaa.attacks.keys import Keys, sent_to
+from lpaa.engine.blocks import Block
 from lpaa.engine.surrogate import Evaluation
 from lpaa.errors import InputError
 
@@ -33,12 +34,17 @@ class Step:
 
     def rows(self, sampler: "Sampler") -> Iterator["Rows"]:
         """Cut image × sample × view into micro-batches."""
-        copies = self.attack.views_per_probe
-        keys = self.keys.at(type(sampler).__name__)
-        grid = len(self.delta), sampler.n * copies
-        for images, numbers in self.chunk.engine.blocks(*grid, viewed=bool(self.attack.views)):
-            samples, copy_numbers = np.divmod(np.array(numbers, np.int64), copies)
-            yield Rows(self, images, samples, copy_numbers, keys[images].each(samples[:, None]))
+        for block in self.chunk.engine.blocks(*self._grid(sampler), viewed=bool(self.attack.views)):
+            yield self._rows(sampler, block)
+
+    def _grid(self, sampler: "Sampler") -> tuple[int, int]:
+        return len(self.delta), sampler.n * self.attack.views_per_probe
+
+    def _rows(self, sampler: "Sampler", block: Block) -> "Rows":
+        images, numbers = block
+        samples, copies = np.divmod(np.array(numbers, np.int64), self.attack.views_per_probe)
+        keys = self.keys[images].at(type(sampler).__name__).each(samples[:, None])
+        return Rows(self, images, samples, copies, keys)
 
     def mean_gradient(
         self, sampler: "Sampler", gradient_at: Callable[["Rows", Tensor], Tensor] | None = None
@@ -47,12 +53,21 @@ class Step:
 
         `gradient_at(rows, points)` replaces the plain gradient at the probes.
         """
-        total = torch.zeros_like(self.delta)
-        for rows in self.rows(sampler):
+        total, grid = torch.empty_like(self.delta), self._grid(sampler)
+
+        def summed(block: Block) -> tuple[Block, Tensor]:
+            rows = self._rows(sampler, block)
             gradient = sampler.pull_back(rows, (gradient_at or Rows.gradient)(rows, sampler(rows)))
-            total[rows.index] += gradient[0] if len(gradient) == 1 else gradient.sum(0)
-        count = sampler.n * self.attack.views_per_probe
-        return total if count == 1 else total.div_(count)
+            return block, gradient[0] if len(gradient) == 1 else gradient.sum(0)
+
+        def add(outcome: tuple[Block, Tensor]) -> None:
+            (images, numbers), gradient = outcome
+            (Tensor.add_ if numbers.start else Tensor.copy_)(total[images], gradient)
+
+        self.chunk.engine.fold_blocks(
+            summed, add, grid, viewed=bool(self.attack.views), on_threads=self.attack.is_built_in
+        )
+        return total if grid[1] == 1 else total.div_(grid[1])
 
     def evaluate(
         self, points: Tensor, image: Numbers, through: Callable[[Tensor], Tensor] | None = None

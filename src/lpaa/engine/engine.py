@@ -10,9 +10,10 @@ import torch
 from torch import Tensor, nn
 
 from lpaa.engine import paths
+from lpaa.engine.blocks import Block, even_blocks, tapering_blocks
 from lpaa.engine.cache import cache_for
 from lpaa.engine.callers_model import placement_of
-from lpaa.engine.fast import Fast
+from lpaa.engine.fast import Core, Fast
 from lpaa.engine.probes import probe
 from lpaa.engine.resizing import resized, size_of
 from lpaa.engine.state import float32_products, is_out_of_memory, own_autograd_state
@@ -69,6 +70,8 @@ class Engine:
         self._path = first_path if fast else None
         self._exact = Exact(self._giving_logits, objective, self.dtype)
         self._surrogate: Surrogate | None = None
+        self._on_a_core: Surrogate | None = None
+        self._unreported: list[int] = []
         self.chunk_size = paths.chunk_size(self.device, self._largest)
         self.gradients = 0
         self.on_gradients: Callable[[int], None] | None = None
@@ -98,16 +101,54 @@ class Engine:
             return float32_products(self.device, "tf32")
         return nullcontext()
 
-    def blocks(
-        self, images: int, rows_each: int, *, viewed: bool = False
-    ) -> Iterator[tuple[slice, range]]:
+    def blocks(self, images: int, rows_each: int, *, viewed: bool = False) -> Iterator[Block]:
         """Cover an images × rows grid with rectangles of about equal size that fit a batch."""
         limit = self.batch_size
         if viewed:
             limit = int(min(limit, paths.viewed_batch(self.device, self._largest)))
-        for block in _even_parts(images, limit):
-            for rows in _even_parts(rows_each, limit // len(block)):
-                yield slice(block.start, block.stop), rows
+        return even_blocks(images, rows_each, limit)
+
+    def fold_blocks[Outcome](
+        self,
+        work: Callable[[Block], Outcome],
+        fold: Callable[[Outcome], None],
+        grid: tuple[int, int],
+        *,
+        viewed: bool,
+        on_threads: bool,
+    ) -> None:
+        """Do the work for each block of a grid, and fold the outcomes in order.
+
+        With `on_threads`, each of a CPU's cores may take blocks of its own. Probes and views are
+        many small operations, which gain little from being split across cores.
+        """
+        if not (on_threads and self._fold_on_cores(work, fold, grid)):
+            for block in self.blocks(*grid, viewed=viewed):
+                fold(work(block))
+
+    def by_images[Outcome](self, work: Callable[[slice], Outcome], images: int) -> list[Outcome]:
+        """Do the work for each core's own few images, or else for all of them at once."""
+        outcomes: list[Outcome] = []
+        if self._fold_on_cores(lambda block: work(block[0]), outcomes.append, (images, 1)):
+            return outcomes
+        return [work(slice(images))]
+
+    def _fold_on_cores[Outcome](
+        self,
+        work: Callable[[Block], Outcome],
+        fold: Callable[[Outcome], None],
+        grid: tuple[int, int],
+    ) -> bool:
+        core = None if self._on_a_core else self._core()
+        if core is None or math.prod(grid) <= core.rows:
+            return False
+        blocks = list(tapering_blocks(*grid, core.rows, core.workers.count))
+        self._on_a_core = core.surrogate
+        try:
+            core.workers.fold(work, blocks, fold, self._report)
+        finally:
+            self._on_a_core = None
+        return True
 
     def evaluate(self, points: Tensor, labels: Tensor) -> Evaluation:
         if points.shape[1:] == self._shape:
@@ -118,11 +159,16 @@ class Engine:
                 fitted = resized(points, self._shape[1:])
             loss, gradient = self._evaluate(fitted.detach(), labels)
             evaluation = Evaluation(loss, torch.autograd.grad(fitted, points, gradient)[0])
-        count = len(points) * len(self._models)
-        self.gradients += count
-        if self.on_gradients:
-            self.on_gradients(count)
+        self._unreported.append(len(points) * len(self._models))
+        if not self._on_a_core:
+            self._report()
         return evaluation
+
+    def _report(self) -> None:
+        while self._unreported:
+            self.gradients += (count := self._unreported.pop())
+            if self.on_gradients:
+                self.on_gradients(count)
 
     def within_memory[Outcome](self, work: Callable[[], Outcome]) -> Outcome:
         """Do the work again, in smaller batches, if its samplers or views run out of memory."""
@@ -134,9 +180,11 @@ class Engine:
                 if self.batch_size == 1 or not is_out_of_memory(error):
                     raise
             self._shrink(self.batch_size // 2)
-            self.gradients = counted
+            self.gradients, self._unreported = counted, []
 
     def _evaluate(self, points: Tensor, labels: Tensor) -> Evaluation:
+        if self._on_a_core:
+            return self._on_a_core(points, labels)
         while len(points) <= self.batch_size:
             try:
                 self._surrogate = self._surrogate or self._next_surrogate()
@@ -155,6 +203,17 @@ class Engine:
         pieces = zip(points.split(self.batch_size), labels.split(self.batch_size), strict=True)
         losses, gradients = zip(*(self._evaluate(*piece) for piece in pieces), strict=True)
         return Evaluation(torch.cat(losses), torch.cat(gradients))
+
+    def _core(self) -> Core | None:
+        """The path is settled here, since the cores cannot change it."""
+        while self._path and paths.suits_single_cores(self.device, self._shape, self.batch_size):
+            fast = self._surrogate = self._surrogate or self._next_surrogate()
+            assert isinstance(fast, Fast)
+            try:
+                return fast.core(torch.empty(1, *self._shape, dtype=self.dtype, device=self.device))
+            except Unsupported as reason:
+                self._leave_path(reason)
+        return None
 
     def _next_surrogate(self) -> Surrogate:
         if self._path is None:
@@ -197,8 +256,3 @@ def _working_shape(models: Sequence[nn.Module], shape: torch.Size) -> torch.Size
     """If all the models resize to one size, the engine does it for them."""
     size, *others = {size_of(model) for model in models}
     return shape if others or size is None else torch.Size((shape[0], *size))
-
-
-def _even_parts(total: int, limit: int) -> Iterator[range]:
-    size = math.ceil(total / math.ceil(total / limit))
-    return (range(first, min(first + size, total)) for first in range(0, total, size))

@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from functools import cached_property
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -33,6 +34,14 @@ Runnable = Callable[[Tensor, Tensor], list[Tensor]]
 _PROGRAMS_KEPT = 4
 
 
+class Core(NamedTuple):
+    """What each of these workers may call by itself, best with a multiple of `rows`."""
+
+    workers: Workers
+    rows: int
+    surrogate: Surrogate
+
+
 class Fast:
     """A surrogate that builds a program for each number of rows when it is first needed."""
 
@@ -58,7 +67,19 @@ class Fast:
         self._sizes.add(rows)
         return self._run(self._program(rows, points), rows, points, labels)
 
-    def _run(self, program: Runnable, rows: int, points: Tensor, labels: Tensor) -> Evaluation:
+    def core(self, like: Tensor) -> Core:
+        rows = rows_per_program(self._path, like, many=self._many)
+        program, workers = self._program(rows, like), self._workers
+
+        def alone(points: Tensor, labels: Tensor) -> Evaluation:
+            workers.stop_if_asked()
+            return self._run(program, rows, points, labels, alone=True)
+
+        return Core(workers, rows, alone)
+
+    def _run(
+        self, program: Runnable, rows: int, points: Tensor, labels: Tensor, *, alone: bool = False
+    ) -> Evaluation:
         result = Evaluation(points.new_empty(len(points)), points.new_empty(points.shape))
 
         def run(first: int) -> None:
@@ -70,7 +91,7 @@ class Fast:
                     whole[piece] = part[:count]
 
         firsts = range(0, len(points), rows)
-        if points.device.type == "cpu" and len(firsts) > 1:
+        if points.device.type == "cpu" and len(firsts) > 1 and not alone:
             self._workers.map(run, firsts)
         else:
             for first in firsts:

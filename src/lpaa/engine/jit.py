@@ -76,6 +76,11 @@ class Vector:
     def rounded(self) -> "Vector":
         return self + _ROUNDER - _ROUNDER
 
+    def as_index(self) -> "Index":
+        """The first lane's whole number."""
+        first = self.code.extract_element(self.value, _WORD(0))
+        return Index(self.code, self.code.fptosi(first, _INDEX))
+
     def power_of_two(self) -> "Vector":
         """2 to these whole numbers, from -126 to 127."""
         exponent = self.code.shl((self + (_ROUNDER + 127)).bits, _WORDS(23))

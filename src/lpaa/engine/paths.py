@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from lpaa.engine.blocks import MOST_ROWS_PER_CORE
 from lpaa.engine.cuda import CuDNN
 from lpaa.engine.int8 import MOST_IMAGES, Int8, NarrowInt8
 from lpaa.engine.lower import Kernels
@@ -31,7 +32,7 @@ class Path:
 
     def kernels(self, device: torch.device, *, backward: bool, by_images: bool = True) -> Kernels:
         if self.integer_backward if backward else self.integer_forward:
-            if device.type != "cpu" or not _is_x86():
+            if device.type != "cpu" or not is_x86():
                 raise Unsupported("it needs an x86 CPU")
             if self.dtype != torch.bfloat16:
                 return (Int8 if _cpu_has_vnni() else NarrowInt8)(by_images=by_images)
@@ -42,7 +43,7 @@ class Path:
             return Int8(widens=not _cpu_has_bf16(), by_images=by_images)
         if device.type == "cuda" and torch.version.cuda and torch.backends.cudnn.enabled:
             return CuDNN()
-        if device.type == "cpu" and _is_x86() and (self.dtype != torch.bfloat16 or _cpu_has_bf16()):
+        if device.type == "cpu" and is_x86() and (self.dtype != torch.bfloat16 or _cpu_has_bf16()):
             return OneDNN()
         return Kernels()
 
@@ -94,7 +95,7 @@ def _best_precision(device: torch.device, shape: torch.Size, workload: int) -> s
         return EXACT
     if device.type == "cuda":
         return "bf16" if torch.cuda.get_device_capability(device) >= (8, 0) else "fused"
-    if device.type == "cpu" and _is_x86():
+    if device.type == "cpu" and is_x86():
         # Rounding and calls would cost integers more than they gain on AMX's bfloat16.
         if _cpu_has_bf16():
             has_amx = torch.cpu._is_amx_tile_supported()
@@ -104,7 +105,7 @@ def _best_precision(device: torch.device, shape: torch.Size, workload: int) -> s
     return "fused"
 
 
-def _is_x86() -> bool:
+def is_x86() -> bool:
     vectors = torch.backends.cpu.get_cpu_capability()
     return torch.backends.mkldnn.is_available() and vectors.startswith("AVX")
 
@@ -152,6 +153,12 @@ def chunk_size(device: torch.device, shape: torch.Size) -> int:
     if device.type == "cpu":
         return _usual_images_in(max(4, MOST_IMAGES * worker_count()), shape)
     return micro_batch(device, shape, fast=True)
+
+
+def suits_single_cores(device: torch.device, shape: torch.Size, batch_size: int) -> bool:
+    """Whether each core should take its own few rows all the way, from probe to gradient."""
+    has_room = batch_size >= MOST_ROWS_PER_CORE * worker_count()
+    return device.type == "cpu" and is_large(shape) and has_room
 
 
 def are_many(images: int, rows_each: int) -> bool:

@@ -124,7 +124,7 @@ def _treats_tokens_alone(node: Node, rows: int) -> bool:
     if isinstance(node.target, Layer):
         return not node.target.is_convolution
     if node.target in RESHAPES:
-        return value_of(node).shape[-1:] == first[-1:]
+        return bool(value_of(node).shape[-1:] == first[-1:])
     constants = [each for each in node.args if isinstance(each, Tensor)]
     is_elementwise = node.target in FORMULAS or node.target in _COPIES
     return is_elementwise and all(each.ndim <= 1 for each in constants)

@@ -6,8 +6,8 @@ arithmetic whatever else is in its batch.
 """
 
 import threading
-from collections.abc import Callable, Iterable
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import CancelledError, ThreadPoolExecutor, wait
 from functools import partial
 
 import torch
@@ -38,7 +38,7 @@ def _heap_anchor() -> torch.UntypedStorage | None:
 
 class Workers:
     def __init__(self) -> None:
-        self.count = worker_count()
+        self.count, self._is_stopping = worker_count(), False
         threads = torch.get_num_threads()
         self._pool = ThreadPoolExecutor(self.count, thread_name_prefix="lpaa-gradient")
         all_started = threading.Barrier(self.count)
@@ -59,3 +59,45 @@ class Workers:
         self, function: Callable[[Item], Outcome], items: Iterable[Item]
     ) -> list[Outcome]:
         return list(self._pool.map(function, items))
+
+    def fold[Item, Outcome](
+        self,
+        function: Callable[[Item], Outcome],
+        items: Sequence[Item],
+        fold: Callable[[Outcome], None],
+        meanwhile: Callable[[], None],
+    ) -> None:
+        """The workers fold the outcomes too, in the items' order, so that sums repeat.
+
+        `meanwhile` runs now and then on the caller's thread, and at the end.
+        Nothing is still running when this ends.
+        """
+        waiting: dict[int, Outcome] = {}
+        lock, folded = threading.Lock(), 0
+
+        def run(number: int) -> None:
+            nonlocal folded
+            waiting[number] = function(items[number])
+            with lock:
+                while folded in waiting:
+                    fold(waiting.pop(folded))
+                    folded += 1
+
+        futures = []
+        try:
+            for number in range(len(items)):
+                futures.append(self._pool.submit(run, number))
+            for future in futures:
+                while wait([future], timeout=0.1).not_done:
+                    meanwhile()
+                future.result()
+                meanwhile()
+        finally:
+            self._is_stopping = True
+            wait([future for future in futures if not future.cancel()])
+            self._is_stopping = False
+
+    def stop_if_asked(self) -> None:
+        """For long work to call, so that an error or a Ctrl-C does not wait for its end."""
+        if self._is_stopping:
+            raise CancelledError

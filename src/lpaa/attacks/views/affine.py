@@ -3,12 +3,12 @@
 from dataclasses import dataclass
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from lpaa.attacks.step import Draw, on_device
 from lpaa.attacks.views import View
 from lpaa.attacks.views.geometry import pixels
+from lpaa.attacks.views.kernels import bilinear
 from lpaa.errors import require_number, require_switch
 
 
@@ -43,4 +43,4 @@ class Affine(View):
         across, downward, start = maps[..., None, None].unbind(2)
         y, x = ((2 * pixels(side, points) + 1) / side - 1 for side in (height, width))
         grid = (across * x + (downward * y[:, None] + start)).permute(0, 2, 3, 1)
-        return F.grid_sample(points, grid, padding_mode="reflection", align_corners=False)
+        return bilinear(points, grid, "reflection")

@@ -106,4 +106,6 @@ class Spectrum(View):
 
     def __call__(self, points: Tensor, draw: Draw) -> Tensor:
         constant, spread = points.detach(), _for_each(points, self.spread)
-        return operators.jitter_spectrum(constant, draw, spread, self.sigma) + (points - constant)
+        return (points - constant).add_(
+            operators.jitter_spectrum(constant, draw, spread, self.sigma)
+        )

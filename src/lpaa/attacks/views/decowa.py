@@ -9,6 +9,7 @@ from torch import Tensor
 
 from lpaa.attacks.step import Draw
 from lpaa.attacks.views import View
+from lpaa.attacks.views.kernels import bilinear
 from lpaa.errors import require_count, require_number
 
 
@@ -32,7 +33,7 @@ class Warp(View):
 
         def warp(images: Tensor, xi: Tensor) -> Tensor:
             moved = torch.addcmul(grid, influence, xi[:, :, None, None]).permute(0, 2, 3, 1)
-            return F.grid_sample(images, moved, align_corners=False)
+            return bilinear(images, moved)
 
         xi = draw.keys.symmetric(2)
         slope = draw.step.evaluate(xi, draw.image, lambda xi: warp(points.detach(), xi)).gradient

@@ -1,10 +1,13 @@
 """Linear maps of (N, C, H, W) points, with a geometry of its own for each point."""
 
+from functools import lru_cache
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from lpaa.attacks.step import on_device
+from lpaa.attacks.views.kernels import bilinear, separable
 
 Taps = tuple[Tensor, Tensor]
 """Pixels to read, and their weights, on the last axis."""
@@ -18,11 +21,6 @@ def pieces_of(ends: Tensor, side: int) -> Tensor:
     """Each pixel's piece, on axes whose pieces stop before these (..., pieces) pixels."""
     pixel = torch.arange(side, device=ends.device).repeat(*ends.shape[:-1], 1)
     return torch.searchsorted(ends, pixel, right=True)
-
-
-def separable(points: Tensor, vertical: Tensor, horizontal: Tensor) -> Tensor:
-    """Apply one (side, side) matrix per point along each axis."""
-    return vertical[:, None] @ (points.flatten(1, 2) @ horizontal.mT).view_as(points)
 
 
 def bilinear_taps(new_pixels: Tensor, old: float | Tensor, new: float | Tensor) -> Taps:
@@ -68,20 +66,29 @@ def cosine_basis(pixel: Tensor, length: int | Tensor) -> Tensor:
     return ((pixel[..., None, :] + 0.5) * (frequency * torch.pi / length)).cos_().mul_(scale)
 
 
+@lru_cache(maxsize=8)
+def cosines(side: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """The basis of a whole side. Do not write to it."""
+    return cosine_basis(torch.arange(side, dtype=dtype, device=device), side)
+
+
 def take(points: Tensor, index: Tensor) -> Tensor:
     """Each pixel from the flat position in (N, H, W) `index`."""
     flat = index.flatten(1)[:, None].expand(-1, points.shape[1], -1)
     return points.flatten(2).gather(2, flat).view_as(points)
 
 
-def sample(points: Tensor, y: Tensor, x: Tensor, mode: str = "bilinear") -> Tensor:
+def sample(points: Tensor, y: Tensor, x: Tensor, *, nearest: bool = False) -> Tensor:
     """Read at pixel positions that broadcast to (N, H, W). Outside is black."""
     count, _, height, width = points.shape
     grid = points.new_empty(2, count, height, width)
     for plane, position, side in zip(grid, (x, y), (width, height), strict=True):
         first = plane.new_full((), 1 / side - 1)
         torch.add(first, position.expand_as(plane), alpha=2 / side, out=plane)
-    return F.grid_sample(points, grid.permute(1, 2, 3, 0), mode, align_corners=False)
+    grid = grid.permute(1, 2, 3, 0)
+    if nearest:
+        return F.grid_sample(points, grid, "nearest", align_corners=False)
+    return bilinear(points, grid)
 
 
 def turned(y: Tensor, x: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
@@ -99,7 +106,7 @@ def rotate(points: Tensor, degrees: Tensor, *, nearest: bool) -> Tensor:
     offsets = pixels(height, points)[:, None] - middle_y, pixels(width, points) - middle_x
     y, x = turned(*offsets, cos, sin)
     y, x = y.add_(middle_y), x.add_(middle_x)
-    return sample(points, y.round_(), x.round_(), "nearest") if nearest else sample(points, y, x)
+    return sample(points, y.round_(), x.round_(), nearest=True) if nearest else sample(points, y, x)
 
 
 def per_point(values: Tensor, like: Tensor) -> Tensor:

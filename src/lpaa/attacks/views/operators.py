@@ -12,6 +12,7 @@ from torch import Tensor
 from lpaa.attacks.step import Draw, on_device
 from lpaa.attacks.views import geometry
 from lpaa.attacks.views.geometry import Taps, bilinear_taps, per_point, pixels, resample
+from lpaa.attacks.views.kernels import separable
 
 Family = Callable[[Tensor, Draw, Tensor], Tensor]
 Operator = tuple[Family, float]
@@ -120,7 +121,7 @@ def mix_in(points: Tensor, draw: Draw, strength: Tensor, scales: int) -> Tensor:
 def jitter_spectrum(points: Tensor, draw: Draw, spread: Tensor, sigma: float = 16 / 255) -> Tensor:
     """IDCT(DCT(point + noise) * M), with Gaussian noise and M uniform on 1 ± spread."""
     shape = points.shape[1:]
-    rows, columns = (geometry.cosine_basis(pixels(side, points), side) for side in shape[1:])
-    noisy = draw.keys.at("noise").normal(*shape).mul_(sigma) + points
+    rows, columns = (geometry.cosines(side, points.dtype, points.device) for side in shape[1:])
+    noisy = points.add(draw.keys.at("noise").normal(*shape), alpha=sigma)
     factors = draw.keys.at("factors").symmetric(*shape).mul_(per_point(spread, points)).add_(1)
-    return rows.T @ ((rows @ (noisy @ columns.T) * factors) @ columns)
+    return separable(separable(noisy, rows, columns).mul_(factors), rows.T, columns.T)
