@@ -72,7 +72,9 @@ def tiling_for(layer: Layer, shape: torch.Size) -> Tiling | None:
     if (window, layer.stride, layer.dilation, layer.groups) != ([3, 3], (1, 1), (1, 1), 1):
         return None
     size = _result_size(layer, shape)
-    suited = [t for t in _TILINGS if t.count(*size) >= _FEWEST_TILES and min(size) >= t.writes]
+    # Large tiles round more coarsely, which few outputs do not repay.
+    offered = _TILINGS if outputs >= 64 else _TILINGS[1:]
+    suited = [t for t in offered if t.count(*size) >= _FEWEST_TILES and min(size) >= t.writes]
     return None if inputs % LANES or outputs % LANES or not suited else suited[0]
 
 
