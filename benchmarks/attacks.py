@@ -103,6 +103,8 @@ def timing(label: str, data: Dataset, device: torch.device, random_weights: bool
 def outside_model(name: str, data: Dataset, model: nn.Module, device: torch.device) -> float:
     """The share of a shortened call on whole chunks that is not the surrogate's."""
     attack = _shortened(name, data[-8:].images())
+    if name == "ops":  # its centre and its update would weigh ten times their due
+        attack = lpaa.OPS(steps=1)
     chunk = paths.chunk_size(device, torch.Size((3, 224, 224)))
     images, labels = data[:chunk].images().to(device), data[:chunk].labels.to(device)
     attack(model, images, labels)

@@ -3,6 +3,7 @@
 import random
 import threading
 import time
+from concurrent.futures import CancelledError, wait
 from dataclasses import dataclass
 
 import numpy as np
@@ -46,11 +47,10 @@ def short(name):
     return lpaa.get_attack(name, steps=2, norm="l2", eps=1.0, **settings)
 
 
-@pytest.mark.parametrize(
-    "name",
-    "mifgsm ni gmi emi vni gra pgn dim tim admix sia bsr ssm decowa anda mumodig ops l2t patchout "
-    "lpaa dim+lpa".split(),
-)
+@pytest.mark.parametrize("name", [
+    "mifgsm", "ni", "gmi", "emi", "vni", "gra", "pgn", "dim", "tim", "admix", "sia", "bsr", "ssm",
+    "decowa", "anda", "mumodig", "ops", "l2t", "patchout", "lpaa", "dim+lpa",
+])  # fmt: skip
 def test_cores_give_what_one_thread_does(name, evaluating_threads):
     attack = short(name)
 
@@ -74,6 +74,15 @@ def test_sums_do_not_depend_on_which_core_is_late(monkeypatch):
 
     monkeypatch.setattr(Engine, "evaluate", late)
     assert torch.equal(attack(MODEL, X, Y, precision="fused"), punctual)
+
+
+@pytest.mark.parametrize("name", ["vmi", "sim", "bsr"])
+def test_an_images_result_does_not_depend_on_its_place(name):
+    attack, order = short(name), [3, 0, 4, 1, 2]
+
+    moved = attack(MODEL, X[order], Y[order], ids=order, precision="fused")
+
+    assert torch.equal(moved, attack(MODEL, X, Y, precision="fused")[order])
 
 
 @pytest.mark.parametrize("copies", [1, 6])
@@ -107,6 +116,27 @@ def test_an_interruption_does_not_wait_for_the_last_step(evaluating_threads):
         lpaa.MIFGSM(steps=50_000).run(MODEL, X, Y, precision="fused", on_gradients=interrupt)
 
     assert len(evaluating_threads) < 50_000
+
+
+def test_the_cores_stop_even_if_the_wait_for_them_is_interrupted(monkeypatch):
+    running, evaluate = [], Engine.evaluate
+
+    def slow(*arguments):
+        time.sleep(0.02)
+        return evaluate(*arguments)
+
+    def interrupted(futures, timeout=None):
+        if timeout:
+            return wait(futures, timeout)
+        running.extend(futures)
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(Engine, "evaluate", slow)
+    monkeypatch.setattr("lpaa.engine.workers.wait", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        lpaa.MIFGSM(steps=5000).run(MODEL, X, Y, precision="fused", on_gradients=lambda _: 1 / 0)
+
+    assert {type(future.exception(timeout=20)) for future in running} == {CancelledError}
 
 
 def test_a_path_is_left_before_the_cores_start():

@@ -55,6 +55,7 @@ HEADS = {
     "normed over tokens": (lambda x: F.layer_norm(block(x), [TOKENS, 8])[:, 0], [ALL] * 4),
     "regrouped": (lambda x: block(x).view(IMAGES, 8, TOKENS)[:, 0], [ALL] * 4),
     "tokens first": (lambda x: block(x.transpose(0, 1).contiguous())[:, 0], [TOKENS] * 4),
+    "read by strides": (lambda x: block(x)[:, 0].as_strided((IMAGES, 8), (40, 1)), [ALL] * 4),
     "read twice": (read_twice, [ALL] * 4),
     "two tokens": (two_tokens, [ALL] * 4),
     "written through a view": (written_through_a_view, [ALL] * 4),

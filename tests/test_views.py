@@ -126,6 +126,17 @@ def test_the_cpus_separable_product_is_the_plain_one():
     assert_close(found, expected, atol=1e-4, rtol=0, check_dtype=False)
 
 
+def test_a_spectrum_one_pixel_tall_has_a_gradient():
+    jitter = with_setting(operators.jitter_spectrum, 0)
+    draw = replace(DRAW, keys=replace(KEYS, dtype=torch.float32))
+
+    found = with_gradient(jitter, X[:, :, :1].float(), draw)
+
+    assert_close(
+        found, with_gradient(jitter, X[:, :, :1], DRAW), atol=1e-4, rtol=0, check_dtype=False
+    )
+
+
 def test_dim():
     check(
         basic.ResizePad(ratio=1.3),

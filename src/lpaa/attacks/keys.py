@@ -12,13 +12,15 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from lpaa.engine.cuda import elementwise
+from lpaa.engine.jit import Index, Integers, row_kernel
+from lpaa.engine.paths import is_x86
 
 # SplitMix64 (Steele, Lea and Flood, 2014), as signed integers because PyTorch has no others.
 _INCREMENT = 0x9E3779B97F4A7C15 - 2**64
 _ROUNDS = ((30, 0xBF58476D1CE4E5B9 - 2**64), (27, 0x94D049BB133111EB - 2**64), (31, None))
 
 
-def _mix[Words: (Tensor, NDArray[np.int64])](words: Words) -> Words:
+def _mix[Words: (Tensor, NDArray[np.int64], Index)](words: Words) -> Words:
     """SplitMix64's finaliser, in place."""
     for shift, factor in _ROUNDS:
         high = words >> shift
@@ -30,22 +32,25 @@ def _mix[Words: (Tensor, NDArray[np.int64])](words: Words) -> Words:
 
 
 def _words(states: NDArray[np.int64], count: int, device: torch.device) -> Tensor:
-    """Each state's first words.
-
-    The finaliser is many passes over memory, unless it is one kernel or stays in a cache.
-    """
-    if device.type == "cpu":  # most draws are a few numbers, which NumPy is quicker with
-        words = states[..., None] + np.arange(1, count + 1) * _INCREMENT
-        for first in range(0, words.size, 2**15):
-            _mix(words.reshape(-1)[first : first + 2**15])
-        return torch.from_numpy(words)
-    counters = torch.arange(1, count + 1, device=device) * _INCREMENT
+    """Each state's first words. The finaliser is many passes over memory, or one kernel."""
     starts = sent_to(device, torch.from_numpy(states))[..., None]
+    if device.type == "cpu" and is_x86():
+        words = starts.new_empty(*states.shape, count)
+        _fill(states.size, count, starts, words)
+        return words
+    counters = torch.arange(1, count + 1, device=device) * _INCREMENT
     if device.type != "cuda":
         return _mix(starts + counters)
     rounds = "".join(f"w ^= w >> {shift}; w *= {factor or 1}; " for shift, factor in _ROUNDS)
     mixed_sum = elementwise(f"unsigned long long w = x; w += y; {rounds}return w;", "xy")
     return mixed_sum(starts, counters)
+
+
+@row_kernel
+def _fill(row: Index, count: Index, states: Integers, words: Integers) -> None:
+    state = states[row]
+    for number in count:
+        words[row * count + number] = _mix(state + (number + 1) * _INCREMENT)
 
 
 def sent_to(device: torch.device, tensor: Tensor) -> Tensor:
@@ -94,12 +99,11 @@ class Keys:
 
     def uniform(self, *shape: int) -> Tensor:
         """Uniform on [0, 1), in steps of 2**-24, so that float32 and float64 draws are equal."""
-        return (self._integers(shape, torch.int32) >> 8).to(self.dtype).mul_(2**-24).add_(0.5)
+        return self._around(0.5, 2**-24, shape)
 
     def symmetric(self, *shape: int) -> Tensor:
         """Uniform on (-1, 1)."""
-        steps = self._integers(shape, torch.int32) >> 8
-        return steps.to(self.dtype).mul_(2**-23).add_(2**-24)
+        return self._around(2**-24, 2**-23, shape)
 
     def normal(self, *shape: int) -> Tensor:
         return self.symmetric(*shape).erfinv_().mul_(math.sqrt(2))
@@ -118,6 +122,12 @@ class Keys:
         if outcomes == 0:
             return torch.zeros(self.states.shape + shape, dtype=torch.bool, device=self.device)
         return self._integers(shape, torch.int16) <= outcomes - 2**15 - 1
+
+    def _around(self, middle: float, step: float, shape: tuple[int, ...]) -> Tensor:
+        """Up to 2**23 steps to either side."""
+        steps = self._integers(shape, torch.int32)
+        steps >>= 8
+        return steps.new_full((), middle, dtype=self.dtype).add(steps, alpha=step)
 
     def _integers(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         count = math.prod(shape)

@@ -103,9 +103,8 @@ class NoisePool(Uniform):
     radius: float = 3.0
 
     def __call__(self, rows: Rows) -> Tensor:
-        step, samples = rows.step, rows.samples
-        if samples[0] == samples[-1]:  # views of one probe
-            samples = samples[:1]
+        step, first = rows.step, rows.samples[0]
+        samples = first if first == rows.samples[-1] else rows.samples  # views share their probe
         chosen = step.keys[rows.index].at("noises").permutation(6 * self.n).T[samples]
         radii = (chosen // self.n + 1) / 6 * self.radius * step.attack.eps
         keys = step.chunk.keys[rows.index].at("noise pool").each(chosen)

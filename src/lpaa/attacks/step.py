@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from functools import reduce
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
@@ -53,19 +54,21 @@ class Step:
 
         `gradient_at(rows, points)` replaces the plain gradient at the probes.
         """
-        total, grid = torch.empty_like(self.delta), self._grid(sampler)
+        total, grid = torch.zeros_like(self.delta), self._grid(sampler)
 
-        def summed(block: Block) -> tuple[Block, Tensor]:
+        def evaluated(block: Block) -> tuple[slice, Tensor]:
             rows = self._rows(sampler, block)
             gradient = sampler.pull_back(rows, (gradient_at or Rows.gradient)(rows, sampler(rows)))
-            return block, gradient[0] if len(gradient) == 1 else gradient.sum(0)
+            # A CPU adds row by row, so that an image's sum does not depend on the blocks.
+            by_rows = gradient.is_cpu or len(gradient) == 1
+            return rows.index, gradient if by_rows else gradient.sum(0, keepdim=True)
 
-        def add(outcome: tuple[Block, Tensor]) -> None:
-            (images, numbers), gradient = outcome
-            (Tensor.add_ if numbers.start else Tensor.copy_)(total[images], gradient)
+        def add(outcome: tuple[slice, Tensor]) -> None:
+            images, gradients = outcome
+            reduce(Tensor.add_, gradients, total[images])
 
         self.chunk.engine.fold_blocks(
-            summed, add, grid, viewed=bool(self.attack.views), on_threads=self.attack.is_built_in
+            evaluated, add, grid, viewed=bool(self.attack.views), on_threads=self.attack.is_built_in
         )
         return total if grid[1] == 1 else total.div_(grid[1])
 

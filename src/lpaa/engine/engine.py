@@ -2,6 +2,7 @@
 
 import logging
 import math
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
@@ -21,6 +22,11 @@ from lpaa.engine.surrogate import Evaluation, Exact, Objective, Surrogate, Unsup
 from lpaa.errors import InputError, require_choice, require_count
 
 log = logging.getLogger("lpaa")
+
+
+class _Thread(threading.local):
+    surrogate: Surrogate | None = None
+    """A worker's own, while it has a block."""
 
 
 class Engine:
@@ -70,7 +76,7 @@ class Engine:
         self._path = first_path if fast else None
         self._exact = Exact(self._giving_logits, objective, self.dtype)
         self._surrogate: Surrogate | None = None
-        self._on_a_core: Surrogate | None = None
+        self._thread = _Thread()
         self._unreported: list[int] = []
         self.chunk_size = paths.chunk_size(self.device, self._largest)
         self.gradients = 0
@@ -139,15 +145,19 @@ class Engine:
         fold: Callable[[Outcome], None],
         grid: tuple[int, int],
     ) -> bool:
-        core = None if self._on_a_core else self._core()
+        core = None if self._thread.surrogate else self._core()
         if core is None or math.prod(grid) <= core.rows:
             return False
         blocks = list(tapering_blocks(*grid, core.rows, core.workers.count))
-        self._on_a_core = core.surrogate
-        try:
-            core.workers.fold(work, blocks, fold, self._report)
-        finally:
-            self._on_a_core = None
+
+        def on_a_core(block: Block) -> Outcome:
+            self._thread.surrogate = core.surrogate
+            try:
+                return work(block)
+            finally:
+                self._thread.surrogate = None
+
+        core.workers.fold(on_a_core, blocks, fold, self._report)
         return True
 
     def evaluate(self, points: Tensor, labels: Tensor) -> Evaluation:
@@ -160,7 +170,7 @@ class Engine:
             loss, gradient = self._evaluate(fitted.detach(), labels)
             evaluation = Evaluation(loss, torch.autograd.grad(fitted, points, gradient)[0])
         self._unreported.append(len(points) * len(self._models))
-        if not self._on_a_core:
+        if not self._thread.surrogate:
             self._report()
         return evaluation
 
@@ -183,8 +193,8 @@ class Engine:
             self.gradients, self._unreported = counted, []
 
     def _evaluate(self, points: Tensor, labels: Tensor) -> Evaluation:
-        if self._on_a_core:
-            return self._on_a_core(points, labels)
+        if self._thread.surrogate:
+            return self._thread.surrogate(points, labels)
         while len(points) <= self.batch_size:
             try:
                 self._surrogate = self._surrogate or self._next_surrogate()

@@ -165,6 +165,9 @@ class Index:
     __mul__ = __rmul__ = partialmethod(_arithmetic, "mul")
     __sub__ = partialmethod(_arithmetic, "sub")
     __floordiv__ = partialmethod(_arithmetic, "udiv")
+    __rshift__ = partialmethod(_arithmetic, "ashr")
+    __and__ = partialmethod(_arithmetic, "and_")
+    __xor__ = partialmethod(_arithmetic, "xor")
 
     def __iter__(self) -> Iterator["Index"]:
         code, before = self.code, self.code.block
@@ -246,6 +249,23 @@ class Pointer:
         else:
             address = (self + at.start).address
             _intrinsic(code, "masked.store", ir.VoidType(), bits, address, _WORD(1), at.mask)
+
+
+@dataclass(frozen=True)
+class Integers:
+    """A tensor of int64, one number at a time."""
+
+    code: ir.IRBuilder
+    address: ir.Value
+
+    def _place(self, at: Index) -> ir.Value:
+        return self.code.gep(self.address, [at.value], source_etype=_INDEX)
+
+    def __getitem__(self, at: Index) -> Index:
+        return Index(self.code, self.code.load(self._place(at), typ=_INDEX))
+
+    def __setitem__(self, at: Index, number: Index) -> None:
+        self.code.store(number.value, self._place(at))
 
 
 def _index(number: Index | int) -> ir.Value:
@@ -334,7 +354,8 @@ def _compiled(function: Callable[..., None], kinds: tuple[Any, ...], count: int)
 
     def stand_in(kind: Any) -> Any:
         if isinstance(kind, torch.dtype):
-            return Pointer(code, code.inttoptr(next(values), ir.PointerType()), kind)
+            address = code.inttoptr(next(values), ir.PointerType())
+            return Integers(code, address) if kind == torch.int64 else Pointer(code, address, kind)
         return Index(code, next(values), kind is _Multiple) if kind in (int, _Multiple) else kind
 
     function(*map(stand_in, kinds))

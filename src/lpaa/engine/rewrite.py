@@ -22,6 +22,7 @@ from lpaa.engine.tokens import drop_unread_tokens
 from lpaa.engine.trace import value_of
 
 aten = torch.ops.aten
+_BY_STRIDES = aten.as_strided.default, aten.as_strided_scatter.default
 
 
 def rewrite(graph: Graph) -> None:
@@ -32,14 +33,14 @@ def rewrite(graph: Graph) -> None:
     apply_rules(graph.nodes, _fold_affine)
     apply_rules(graph.nodes, _fold_factor, _merge_twin)
     apply_rules(graph.nodes, _shorten_views)
-    drop_unread_tokens(graph)
+    if not any(node.target in _BY_STRIDES for node in graph.nodes):
+        drop_unread_tokens(graph)
 
 
 def _pin_layouts(graph: Graph) -> None:
     """Kernels choose their results' strides. Where code relies on the traced ones, restore them."""
     valued = [node for node in graph.nodes if "value" in node.meta]
-    by_strides = aten.as_strided.default, aten.as_strided_scatter.default
-    readers = [node for node in valued if node.target in by_strides]
+    readers = [node for node in valued if node.target in _BY_STRIDES]
     relied_on = {id(value_of(node.all_input_nodes[0]).memory) for node in readers}
     owners = {id(value_of(node).memory): node for node in reversed(valued)}
     for key, owner in owners.items():

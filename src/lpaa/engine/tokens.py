@@ -120,11 +120,11 @@ def _treats_tokens_alone(node: Node, rows: int) -> bool:
     if len(first) < 2 or first[:-1].numel() != rows or any(s[:-1] != first[:-1] for s in others):
         return False
     if node.target in _NORMS:
-        return node.args[_NORMS[node.target]] == [first[-1]]
+        return bool(node.args[_NORMS[node.target]] == [first[-1]])
     if isinstance(node.target, Layer):
         return not node.target.is_convolution
     if node.target in RESHAPES:
-        return bool(value_of(node).shape[-1:] == first[-1:])
+        return value_of(node).shape[-1:] == first[-1:]
     constants = [each for each in node.args if isinstance(each, Tensor)]
     is_elementwise = node.target in FORMULAS or node.target in _COPIES
     return is_elementwise and all(each.ndim <= 1 for each in constants)

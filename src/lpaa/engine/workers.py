@@ -83,7 +83,7 @@ class Workers:
                     fold(waiting.pop(folded))
                     folded += 1
 
-        futures = []
+        futures, self._is_stopping = [], False
         try:
             for number in range(len(items)):
                 futures.append(self._pool.submit(run, number))
@@ -95,7 +95,6 @@ class Workers:
         finally:
             self._is_stopping = True
             wait([future for future in futures if not future.cancel()])
-            self._is_stopping = False
 
     def stop_if_asked(self) -> None:
         """For long work to call, so that an error or a Ctrl-C does not wait for its end."""

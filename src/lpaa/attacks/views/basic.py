@@ -1,6 +1,7 @@
 """The views that are one operator each."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -105,7 +106,18 @@ class Spectrum(View):
         require_number("spread", self.spread)
 
     def __call__(self, points: Tensor, draw: Draw) -> Tensor:
-        constant, spread = points.detach(), _for_each(points, self.spread)
-        return (points - constant).add_(
-            operators.jitter_spectrum(constant, draw, spread, self.sigma)
-        )
+        spread = _for_each(points, self.spread)
+        jittered = operators.jitter_spectrum(points.detach(), draw, spread, self.sigma)
+        return _InPlaceOf.apply(points, jittered)
+
+
+class _InPlaceOf(torch.autograd.Function):
+    """The second tensor, whose gradient goes to the first as it is."""
+
+    @staticmethod
+    def forward(context: Any, points: Tensor, values: Tensor) -> Tensor:
+        return values.detach()
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return gradient, None

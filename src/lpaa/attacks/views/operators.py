@@ -124,4 +124,4 @@ def jitter_spectrum(points: Tensor, draw: Draw, spread: Tensor, sigma: float = 1
     rows, columns = (geometry.cosines(side, points.dtype, points.device) for side in shape[1:])
     noisy = points.add(draw.keys.at("noise").normal(*shape), alpha=sigma)
     factors = draw.keys.at("factors").symmetric(*shape).mul_(per_point(spread, points)).add_(1)
-    return separable(separable(noisy, rows, columns).mul_(factors), rows.T, columns.T)
+    return separable(factors.mul_(separable(noisy, rows, columns)), rows.T, columns.T)
