@@ -248,3 +248,19 @@ def test_a_kernel_can_be_collected_as_after_a_modules_reload():
         gc.collect()
 
     assert counts.tolist() == [3] * 5
+
+
+@pytest.mark.parametrize("order", [(2, 0, 3, 1, 4), (2, 3, 0, 1, 4), (-3, 0, 3, 1, -1)])
+@pytest.mark.parametrize("tokens", [3, 33])
+def test_attentions_gradients_are_copied_once(order, tokens):
+    def attention(x):
+        query, key, value = x.unflatten(2, (3, 4, 5)).permute(order)
+        return (query @ key.mT).softmax(-1) @ value
+
+    compare(attention, drawn(2, tokens, 60), replaces=[aten.stack.default], atol=1e-4)
+
+
+@pytest.mark.parametrize("shape", [(6, 4, 4), (2, 3, 4, 4), (6, 2, 8), (4, 6, 4)])
+@pytest.mark.parametrize("axes", [(-1, -2), (0, -1), (1, 2)])
+def test_a_product_may_be_read_transposed_in_any_shape(shape, axes):
+    compare(lambda x: x.bmm(x.sin()).view(shape).transpose(*axes) * 2, drawn(6, 4, 4), atol=1e-4)

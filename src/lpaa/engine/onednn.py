@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.fx import Graph, Node
 
 from lpaa.engine.concatenation import join_in_place
+from lpaa.engine.copies import stack_in_place, transpose_product
 from lpaa.engine.elementwise import fuse_elementwise
 from lpaa.engine.graphs import apply_rules, substitute
 from lpaa.engine.group_norm import replace_group_norm
@@ -55,6 +56,7 @@ class OneDNN(Kernels):
         apply_rules(reversed(graph.nodes), fuse_elementwise, compile_rows, compile_pooling)
         if self.widens:
             apply_rules(graph.nodes, _widen_batched_product)
+        apply_rules(graph.nodes, transpose_product, stack_in_place)
 
 
 def _widened(kernel: Kernel) -> Kernel:

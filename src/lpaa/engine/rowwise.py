@@ -9,7 +9,7 @@ from torch.fx import Node
 
 from lpaa.engine.formulas import exp
 from lpaa.engine.graphs import substitute
-from lpaa.engine.jit import FLOATS, Index, Lanes, Pointer, Vector, row_kernel
+from lpaa.engine.jit import FLOATS, LANES, Index, Lanes, Pointer, Vector, row_kernel
 from lpaa.engine.trace import value_of
 
 aten = torch.ops.aten
@@ -34,7 +34,8 @@ def compile_rows(node: Node) -> bool:
 
 def _by_rows(loop: Callable[..., None], first: Tensor, *others: Any) -> Tensor:
     first = first.contiguous()
-    out, width = torch.empty_like(first), first.shape[-1]
+    # Part of a vector is slow to store, so a softmax's rows run over, each into the next.
+    out, width = first.new_empty(first.numel() + LANES)[:-LANES].view_as(first), first.shape[-1]
     dense = [each.contiguous() if isinstance(each, Tensor) else each for each in others]
     loop(first.numel() // width, width, out, first, *dense)
     return out
@@ -50,12 +51,12 @@ def _softmax_row(row: Index, width: Index, out: Pointer, x: Pointer) -> None:
     top = width.fold(x.__getitem__, Vector.at_least, -torch.inf)
 
     def weight(at: Lanes) -> Vector:
-        out[at] = value = exp(x[at] - top)
+        out[Lanes(at.start)] = value = exp(x[at] - top)
         return value
 
     share = 1 / width.fold(weight)
     for at in width.lanes():
-        out[at] *= share
+        out[Lanes(at.start)] *= share
 
 
 def _softmax_backward(gradient: Tensor, result: Tensor, *_: Any) -> Tensor:
@@ -67,7 +68,7 @@ def _softmax_backward_row(row: Index, width: Index, *tensors: Pointer) -> None:
     out, gradient, result = (each + row * width for each in tensors)
     overlap = width.fold(lambda at: gradient[at] * result[at])
     for at in width.lanes():
-        out[at] = result[at] * (gradient[at] - overlap)
+        out[Lanes(at.start)] = result[at] * (gradient[at] - overlap)
 
 
 def _layer_norm(x: Tensor, _: Any, weight: Any, bias: Any, eps: float) -> tuple[Tensor, ...]:
