@@ -14,9 +14,13 @@ from hypothesis import strategies as st
 from torch.testing import assert_close
 
 import lpaa
+from lpaa.attacks.keys import Keys
+from lpaa.attacks.loop import Chunk
 from lpaa.attacks.recipes import REGISTRY
 from lpaa.attacks.settings import settings_of
 from lpaa.data.images import to_levels
+from lpaa.engine.engine import Engine
+from lpaa.engine.surrogate import Evaluation
 
 MODEL = small_net()
 JOINED = "dim+lpa+pi dim+tim+sim admix+lpa+pi pgn+pi gra+lpa+pi mef+sim ops+dim pgn+decowa l2t+pi"
@@ -143,6 +147,21 @@ def test_no_step_waits_for_the_gpu(name):
         return sum("called a synchronizing" in str(each.message) for each in caught)
 
     assert waits(3) == waits(1) > 0
+
+
+@pytest.mark.parametrize("name", [name for name in NAMES if "l2t" not in name])
+def test_a_gpus_steps_neither_read_their_tensors_nor_mix_in_the_hosts(name, monkeypatch):
+    """Without a GPU: the meta device takes its branches, and refuses both."""
+    attack, (images, labels) = quick(name, steps=1), small_batch(3)
+    engine = Engine(MODEL, lpaa.Objective(), images.shape[1:], workload=0, batch_size=500)
+    monkeypatch.setattr(engine, "evaluate", lambda x, _: Evaluation(x.sum((1, 2, 3)), x + 1))
+    images, labels, ids = images.to("meta"), labels.to("meta"), ["a", "b", "c"]
+    keys = Keys.for_images(0, ids, images)
+    chunk = Chunk(images, labels, keys, engine, attack._partners(None, ids))
+
+    delta, _ = attack._climb(chunk)
+
+    assert (delta.device, delta.shape) == (images.device, images.shape)
 
 
 def test_the_seed_changes_the_result():
