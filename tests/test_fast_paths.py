@@ -13,6 +13,7 @@ from lpaa.engine import int8, paths
 from lpaa.engine.concatenation import GrowingConcatenation
 from lpaa.engine.cuda import CuDNN
 from lpaa.engine.engine import Engine
+from lpaa.engine.fast import agreement
 from lpaa.engine.layers import Layer
 from lpaa.engine.lower import Kernels
 
@@ -52,6 +53,25 @@ def errors(model, precision, shape=(3, 64, 64), objective=None, device="cpu"):
     torch.testing.assert_close(found.loss.cpu(), exact.loss, atol=0.1, rtol=0.05)
     difference = found.gradient.cpu() - exact.gradient
     return difference.flatten(1).norm(dim=1) / exact.gradient.flatten(1).norm(dim=1)
+
+
+def test_agreement_is_the_cosine_unless_a_few_huge_values_decide_that():
+    with seeded(0):
+        true, noise = torch.randn(2, 1, 100_000)
+    here, there = true.clone(), true.clone()
+    here[0, :10], there[0, 10:20] = 1000, 1000
+    pairs = [
+        (true, 0.8 * true + 0.6 * noise, 0.8),
+        (true, noise, 0),
+        (true, -true, -1),
+        (true, 3 * true, 2 * 3 / (1 + 9)),
+        (true.relu(), noise.abs() * (true <= 0), 0),
+        (here, there, 1),
+    ]
+
+    assert torch.cosine_similarity(here, there) < 0.02
+    for first, second, expected in pairs:
+        assert agreement(first, second).item() == pytest.approx(expected, abs=0.015)
 
 
 @pytest.mark.parametrize("device", DEVICES)

@@ -67,7 +67,7 @@ PATHS = {
             integer_forward=True, integer_backward=True, float_share=0.3,
         ),
         Path(
-            "int8", torch.float32, 0.75, "int8-late",
+            "int8", torch.float32, 0.85, "int8-late",
             integer_forward=True, integer_backward=True,
         ),
     )
