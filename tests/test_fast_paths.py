@@ -13,7 +13,6 @@ from lpaa.engine import int8, paths
 from lpaa.engine.concatenation import GrowingConcatenation
 from lpaa.engine.cuda import CuDNN
 from lpaa.engine.engine import Engine
-from lpaa.engine.fast import agreement
 from lpaa.engine.layers import Layer
 from lpaa.engine.lower import Kernels
 
@@ -55,25 +54,6 @@ def errors(model, precision, shape=(3, 64, 64), objective=None, device="cpu"):
     return difference.flatten(1).norm(dim=1) / exact.gradient.flatten(1).norm(dim=1)
 
 
-def test_agreement_is_the_cosine_unless_a_few_huge_values_decide_that():
-    with seeded(0):
-        true, noise = torch.randn(2, 1, 100_000)
-    here, there = true.clone(), true.clone()
-    here[0, :10], there[0, 10:20] = 1000, 1000
-    pairs = [
-        (true, 0.8 * true + 0.6 * noise, 0.8),
-        (true, noise, 0),
-        (true, -true, -1),
-        (true, 3 * true, 2 * 3 / (1 + 9)),
-        (true.relu(), noise.abs() * (true <= 0), 0),
-        (here, there, 1),
-    ]
-
-    assert torch.cosine_similarity(here, there) < 0.02
-    for first, second, expected in pairs:
-        assert agreement(first, second).item() == pytest.approx(expected, abs=0.015)
-
-
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("name", ARCHITECTURES)
 def test_fused_differs_by_rounding_alone(name, device):
@@ -100,6 +80,18 @@ def test_integers_are_close(name, vnni, monkeypatch):
 
     assert 1e-3 < errors(architecture(name), "int8-backward").max() < 0.12
     assert 1e-3 < errors(architecture(name), "int8").max() < 0.5
+
+
+@needs_x86
+@pytest.mark.parametrize(
+    ("shares", "taken"),
+    [([0.9, 0.86, 0.71], "int8"), ([0.9, 0.84, 0.8], "int8-late"), ([1, 1, 0.69], "int8-late")],
+)
+def test_int8_must_agree_at_most_images_and_fail_at_none(shares, taken, monkeypatch):
+    monkeypatch.setattr("lpaa.engine.fast.agreement", lambda *_: torch.tensor(shares))
+    model, batch = small_net(dtype=torch.float32), small_batch(dtype=torch.float32)
+
+    assert lpaa.FGSM().run(model, *batch, precision="int8").precision == taken
 
 
 @needs_x86

@@ -156,30 +156,19 @@ class Fast:
             singly = map(self._exact, probes.split(1), labels.split(1))  # memory may be short
             self._cache.gradients[key] = torch.cat([each.gradient for each in singly])
         found = self._run(program, rows, probes, labels).gradient
+        shares, path = agreement(found, self._cache.gradients[key]), self._path
         # The median, because at some images any rounding at all turns a transformer's gradient.
-        share = agreement(found, self._cache.gradients[key]).median().item()
-        if not share >= self._path.least_agreement:
-            raise Unsupported(
-                f"its gradient agrees {share:.1%} with the model's own, "
-                f"and needs {self._path.least_agreement:.0%}"
-            )
+        needs = (shares.median(), path.least_agreement), (shares.min(), path.least_at_worst)
+        for share, least in needs:
+            if not share >= least:
+                raise Unsupported(
+                    f"its gradient agrees {share:.1%} with the model's own, and needs {least:.0%}"
+                )
 
 
 def agreement(first: Tensor, second: Tensor) -> Tensor:
-    """Per image, the cosine of two gradients of one size, and less if their sizes differ.
-
-    A few huge patches, which any rounding moves, decide a transformer's cosine, and count for
-    little in a sign step. So it is at least the cosine that the share of equal signs implies.
-    """
+    """Per image, the cosine of two gradients of one size, and less if their sizes differ."""
     first, second = (each.flatten(1).cpu().double() for each in (first, second))
-    signs = first.sign() * second.sign()
-    share = (signs > 0).sum(1) / ((first != 0) | (second != 0)).sum(1)
-    means = first.abs().mean(1, keepdim=True), second.abs().mean(1, keepdim=True)
-    by_signs = (math.pi * (1 - share)).cos() * _overlap(*means)  # exact for normal values
-    return torch.maximum(_overlap(first, second), by_signs)
-
-
-def _overlap(first: Tensor, second: Tensor) -> Tensor:
     return 2 * (first * second).sum(1) / (first.square() + second.square()).sum(1)
 
 
