@@ -3,23 +3,21 @@
 import copy
 import random
 import warnings
+from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import small_batch, small_net, small_transformer
+from helpers import first_step, small_batch, small_net, small_transformer
 from hypothesis import given
 from hypothesis import strategies as st
 from torch.testing import assert_close
 
 import lpaa
-from lpaa.attacks.keys import Keys
-from lpaa.attacks.loop import Chunk
 from lpaa.attacks.recipes import REGISTRY
 from lpaa.attacks.settings import settings_of
 from lpaa.data.images import to_levels
-from lpaa.engine.engine import Engine
 from lpaa.engine.surrogate import Evaluation
 
 MODEL = small_net()
@@ -152,14 +150,11 @@ def test_no_step_waits_for_the_gpu(name):
 @pytest.mark.parametrize("name", [name for name in NAMES if "l2t" not in name])
 def test_a_gpus_steps_neither_read_their_tensors_nor_mix_in_the_hosts(name, monkeypatch):
     """Without a GPU: the meta device takes its branches, and refuses both."""
-    attack, (images, labels) = quick(name, steps=1), small_batch(3)
-    engine = Engine(MODEL, lpaa.Objective(), images.shape[1:], workload=0, batch_size=500)
-    monkeypatch.setattr(engine, "evaluate", lambda x, _: Evaluation(x.sum((1, 2, 3)), x + 1))
-    images, labels, ids = images.to("meta"), labels.to("meta"), ["a", "b", "c"]
-    keys = Keys.for_images(0, ids, images)
-    chunk = Chunk(images, labels, keys, engine, attack._partners(None, ids))
+    attack, (images, labels) = quick(name, steps=1), (each.to("meta") for each in small_batch(3))
+    chunk = first_step(attack, MODEL, images, labels).chunk
+    monkeypatch.setattr(chunk.engine, "evaluate", lambda x, _: Evaluation(x.sum((1, 2, 3)), x + 1))
 
-    delta, _ = attack._climb(chunk)
+    delta, _ = attack._climb(replace(chunk, partners=attack._partners(None, ["a", "b", "c"])))
 
     assert (delta.device, delta.shape) == (images.device, images.shape)
 

@@ -16,6 +16,14 @@ def test_the_stream_is_splitmix64():
     assert words.tolist() == [[6457827717110365317, 3203168211198807973, 9817491932198370423]]
 
 
+def test_any_cpu_draws_the_same_numbers(monkeypatch):
+    keys = Keys.for_images(3, range(4), LIKE)
+    here = keys.uniform(100_001)
+
+    monkeypatch.setattr("lpaa.attacks.keys.is_x86", lambda: False)
+    assert torch.equal(keys.uniform(100_001), here)
+
+
 def test_a_draw_depends_on_its_own_key_alone():
     together = Keys.for_images(0, ["a", "b", "c"], LIKE).at("step", 1).uniform(7)
     alone = Keys.for_images(0, ["c"], LIKE.double()).at("step", 1).uniform(7)

@@ -32,7 +32,10 @@ def _mix[Words: (Tensor, NDArray[np.int64], Index)](words: Words) -> Words:
 
 
 def _words(states: NDArray[np.int64], count: int, device: torch.device) -> Tensor:
-    """Each state's first words. The finaliser is many passes over memory, or one kernel."""
+    """Each state's first words.
+
+    The finaliser is many passes over memory, unless it is one kernel or stays in a cache.
+    """
     starts = sent_to(device, torch.from_numpy(states))[..., None]
     if device.type == "cpu" and is_x86():
         words = starts.new_empty(*states.shape, count)
@@ -40,7 +43,10 @@ def _words(states: NDArray[np.int64], count: int, device: torch.device) -> Tenso
         return words
     counters = torch.arange(1, count + 1, device=device) * _INCREMENT
     if device.type != "cuda":
-        return _mix(starts + counters)
+        words = starts + counters
+        for part in words.view(-1).split(2**17) if words.is_cpu else [words]:
+            _mix(part)
+        return words
     rounds = "".join(f"w ^= w >> {shift}; w *= {factor or 1}; " for shift, factor in _ROUNDS)
     mixed_sum = elementwise(f"unsigned long long w = x; w += y; {rounds}return w;", "xy")
     return mixed_sum(starts, counters)

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from functools import reduce
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
@@ -65,7 +64,8 @@ class Step:
 
         def add(outcome: tuple[slice, Tensor]) -> None:
             images, gradients = outcome
-            reduce(Tensor.add_, gradients, total[images])
+            for gradient in gradients:
+                total[images].add_(gradient)
 
         self.chunk.engine.fold_blocks(
             evaluated, add, grid, viewed=bool(self.attack.views), on_threads=self.attack.is_built_in
