@@ -17,6 +17,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from lpaa.engine import paths
+from lpaa.engine.depthwise import is_wide_depthwise
 from lpaa.engine.elementwise import Elementwise
 from lpaa.engine.groups import with_full_groups
 from lpaa.engine.image_rounding import ImageRounding
@@ -184,7 +185,20 @@ def test_rows_take_hadamards_rotation_but_for_a_last_partial_vector(width):
     rotate_rows(width, width, rotation)
 
     expected = torch.block_diag(*[block] * (width // 32), torch.eye(width % 32))
-    torch.testing.assert_close(rotation, expected)
+    order = (expected.T @ rotation).argmax(0)  # any will do, if weights and inputs share it
+    assert sorted(order.tolist()) == list(range(width))
+    torch.testing.assert_close(rotation, expected[:, order])
+
+
+@given(widths)
+def test_a_row_is_rounded_in_the_order_of_its_weights(width):
+    x, rotation = drawn(3, width), torch.eye(width)
+    rotate_rows(width, width, rotation)
+    rounding = RowRounding(Elementwise(None, x.shape, x.dtype), 1, Product, torch.Size((3, 1)))
+
+    levels, steps, _ = rounding(x)
+
+    assert (levels - (x @ rotation / steps + 128)).abs().max() <= 0.5001
 
 
 def test_a_huge_channel_does_not_round_the_others_away(kernels):
@@ -282,6 +296,35 @@ def test_layers_that_winograds_method_does_not_suit_run_without_it(weight, setti
 
     assert tiling_for(layer, x.shape) is None
     assert worst_row(in_integers(NarrowInt8(), layer, x), layer(x), 1) < 0.06
+
+
+@given(st.integers(32, 100), st.integers(1, 9), st.integers(3, 9), *[st.integers(2, 4)] * 2)
+def test_a_wide_depthwise_layer_stays_exact(channels, height, width, top, left):
+    weight, x = drawn(channels, 1, 2 * top + 1, 2 * left + 1), drawn(2, channels, height, width)
+    bias = drawn(channels) if height % 2 else None
+    layer = Layer(weight, bias, padding=(top, left), groups=channels, relu=width % 2 == 0)
+
+    assert is_wide_depthwise(layer, x.shape)
+    found = NarrowInt8().layer(layer, x.shape, x.dtype)(x)
+    torch.testing.assert_close(found, layer(x), atol=1e-4, rtol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("outputs", "settings", "width"),
+    [
+        (64, {}, 9),
+        (32, {"stride": (1, 2)}, 9),
+        (32, {"dilation": (2, 1)}, 9),
+        (32, {"padding": (2, 1)}, 9),
+        (32, {}, 2),
+    ],
+)
+def test_other_depthwise_layers_stay_with_onednn(outputs, settings, width):
+    layer = Layer(drawn(outputs, 1, 5, 5), **{"padding": (2, 2), "groups": 32} | settings)
+    x = drawn(2, 32, 9, width).contiguous(memory_format=torch.channels_last)
+
+    assert not is_wide_depthwise(layer, x.shape)
+    torch.testing.assert_close(NarrowInt8().layer(layer, x.shape, x.dtype)(x), layer(x))
 
 
 pairs = st.tuples(st.integers(1, 3), st.integers(1, 3))

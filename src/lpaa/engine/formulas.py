@@ -64,7 +64,7 @@ def _rough_step(exact: Callable[[float], float]) -> Callable[[Vector], Vector]:
 
 
 def _hardtanh(x: Vector, low: float = -1, high: float = 1) -> Vector:
-    return x.choose(">", high, high, x.at_least(low))
+    return x.at_least(low).at_most(high)
 
 
 def _hardtanh_backward(gradient: Vector, x: Vector, low: float, high: float) -> Vector:
@@ -102,3 +102,6 @@ ROUGH_FORMULAS = FORMULAS | {
     aten.gelu_backward.default: lambda gradient, x: gradient * _rough_gelu_slope(x),
 }
 """Twice as quick, and right to 0.001. Near 1, bfloat16 and bytes are no better than 0.002."""
+
+_SERIES = aten.gelu, aten.gelu_backward, aten.silu, aten.silu_backward, aten.sigmoid
+LONG_FORMULAS = {table[each.default] for table in (FORMULAS, ROUGH_FORMULAS) for each in _SERIES}

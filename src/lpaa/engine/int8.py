@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.fx import Graph, Node
 
+from lpaa.engine.depthwise import depthwise, is_wide_depthwise
 from lpaa.engine.graphs import apply_rules
 from lpaa.engine.groups import fills_vectors
 from lpaa.engine.jit import FLOATS
@@ -88,6 +89,8 @@ class NarrowInt8(Int8):
         is_whole = layer.zero_level is None and _gains(layer, shape, dtype)
         if is_whole and (tiling := tiling_for(layer, shape)):
             return winograd(layer, shape, tiling)
+        if is_wide_depthwise(layer, shape):
+            return depthwise(layer, shape)
         return super().forward(layer, shape, dtype)
 
 

@@ -20,6 +20,7 @@ from torch import Tensor
 LANES = 32
 LEVELS = range(LANES.bit_length() - 1)
 FLOATS = (torch.float32, torch.bfloat16)
+_QUARTER = LANES // 4
 
 _INDEX, _WORD = ir.IntType(64), ir.IntType(32)
 _FLOATS, _WORDS = ir.VectorType(ir.FloatType(), LANES), ir.VectorType(_WORD, LANES)
@@ -68,6 +69,9 @@ class Vector:
     def at_least(self, other: "Vector | float") -> "Vector":
         return self.choose("<", other, other, self)
 
+    def at_most(self, other: "Vector | float") -> "Vector":
+        return self.choose(">", other, other, self)
+
     def by_bits_at_least(self, other: "Vector") -> "Vector":
         """The greater, if either is not negative. A positive NaN wins from both sides."""
         greater = _intrinsic(self.code, "smax", _WORDS, self.bits, other.bits)
@@ -96,8 +100,23 @@ class Vector:
 
     def swapped(self, level: int) -> "Vector":
         """Lanes whose numbers differ in this bit change places."""
-        order = [lane ^ 1 << level for lane in range(LANES)]
-        return Vector(self.code, self.code.shuffle_vector(self.value, self.value, _WORDS(order)))
+        return Vector(self.code, self._picked([lane ^ 1 << level for lane in range(LANES)]))
+
+    def interleaved(self) -> "Vector":
+        """A lane from each quarter in turn."""
+        order = [lane for first in range(_QUARTER) for lane in range(first, LANES, _QUARTER)]
+        return Vector(self.code, self._picked(order))
+
+    def sums_and_differences(self, level: int) -> "Vector":
+        """Of lanes whose numbers differ in this bit. The sums come first."""
+        lanes, code = range(LANES), self.code
+        pair = [self._picked([each for each in lanes if each >> level & 1 == on]) for on in (0, 1)]
+        halves = code.fadd(*pair), code.fsub(*pair)
+        return Vector(code, code.shuffle_vector(*halves, _WORDS(list(lanes))))
+
+    def _picked(self, lanes: Sequence[int]) -> ir.Value:
+        order = ir.VectorType(_WORD, len(lanes))(list(lanes))
+        return self.code.shuffle_vector(self.value, self.value, order)
 
 
 Join = Callable[[Vector, Vector], Vector]
@@ -124,11 +143,14 @@ class Total:
         code = self._code
         if at.mask is not None:
             term = Vector(code, code.select(at.mask, term.value, self._start))
-        code.store(self._join(Vector(code, code.load(self._slot)), term).value, self._slot)
+        code.store(self._join(self.by_lane(), term).value, self._slot)
+
+    def by_lane(self) -> Vector:
+        return Vector(self._code, self._code.load(self._slot))
 
     def of_all_lanes(self) -> Vector:
-        total = Vector(self._code, self._code.load(self._slot))
-        for level in LEVELS:
+        total = self.by_lane()
+        for level in reversed(LEVELS):  # whole registers first, which leaves one to shuffle
             total = self._join(total, total.swapped(level))
         return total
 
@@ -249,6 +271,19 @@ class Pointer:
         else:
             address = (self + at.start).address
             _intrinsic(code, "masked.store", ir.VoidType(), bits, address, _WORD(1), at.mask)
+
+    def interleave_bytes(self, at: Lanes, vector: Vector, zero: Vector) -> None:
+        """`self[at] = (vector + zero).interleaved()` for a whole vector, with no lane moved."""
+        code, words = self.code, ir.VectorType(_WORD, _QUARTER)
+        rounded = vector + (zero + 2**23)  # has bits in its lowest byte and its highest alone
+        first, *others = (
+            code.bitcast(rounded._picked(range(start, start + _QUARTER)), words)
+            for start in range(0, LANES, _QUARTER)
+        )
+        packed = code.and_(first, words(255))
+        for place, quarter in enumerate(others, 1):
+            packed = code.or_(packed, code.shl(quarter, words(8 * place)))
+        code.store(packed, (self + at.start).address, align=1)
 
 
 @dataclass(frozen=True)

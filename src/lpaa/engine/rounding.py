@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from lpaa.engine.jit import LANES, LEVELS, Index, Lanes, Pointer, Vector, row_kernel
+from lpaa.engine.jit import LANES, Index, Lanes, Pointer, Vector, row_kernel
 
 TINY = 1e-30
 
@@ -17,22 +17,27 @@ def rotated(x: Vector, at: Lanes) -> Vector:
     if at.mask is not None:
         return x
     x *= x.by_lane([(-1) ** (lane & lane >> 1).bit_count() / LANES**0.5 for lane in lanes])
-    for level in LEVELS:
+    # Pairs that lie far apart need few shuffles or none, if their results may change places.
+    for level in (4, 3, 2):
+        x = x.sums_and_differences(level)
+    for level in (1, 0):
         x = x * x.by_lane([(-1) ** (lane >> level) for lane in lanes]) + x.swapped(level)
     return x
 
 
 @row_kernel
 def rotate_rows(row: Index, width: Index, x: Pointer) -> None:
+    """Into the order in which `round_row` leaves a rotated row."""
     x += row * width
     for at in width.lanes():
-        x[at] = rotated(x[at], at)
+        if at.mask is None:
+            x[at] = rotated(x[at], at).interleaved()
 
 
 def round_row(
     width: Index, value: Callable[[Lanes], Vector], levels: Pointer, spare: Pointer, reach: Index
 ) -> Vector:
-    """Write a row as levels from 1 to 2 × reach + 1, and return their step."""
+    """Write a row as levels from 1 to 2 × reach + 1, each whole vector interleaved. Gives the step."""
 
     def size(at: Lanes) -> Vector:
         spare[at] = x = value(at)
@@ -41,5 +46,8 @@ def round_row(
     most, zero = width.fold(size, Vector.by_bits_at_least).at_least(TINY), (reach + 1).as_float()
     per_step = reach.as_float() / most
     for at in width.lanes():
-        levels[at] = spare[at] * per_step + zero
+        if at.mask is None:
+            levels.interleave_bytes(at, spare[at] * per_step, zero)
+        else:
+            levels[at] = spare[at] * per_step + zero
     return most * (1 / reach.as_float())

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from lpaa.engine.elementwise import Elementwise, Term, evaluated, rows_of
+from lpaa.engine.formulas import LONG_FORMULAS
 from lpaa.engine.jit import Index, Lanes, Pointer, Vector, kernel
 from lpaa.engine.products import Product, row_strides
 from lpaa.engine.rounding import rotated, round_row
@@ -54,6 +55,10 @@ class RowRounding(Elementwise):
         ]
 
 
+def _is_long(term: Term) -> bool:
+    return isinstance(term, tuple) and (term[0] in LONG_FORMULAS or any(map(_is_long, term[1:])))
+
+
 @kernel
 def _round(
     term: Term, keeps: bool, reach: Index, along: tuple[int, ...], width: Index, *others: Any
@@ -67,9 +72,14 @@ def _round(
             result = evaluated(term, operands, along[1:-2], at)
             if keeps:
                 out[at] = result
-            return rotated(result, at)
+            return result
 
-        steps[0] = round_row(width, value, levels, spare, reach)
+        source = value
+        if _is_long(term):  # a CPU looks too few steps ahead to overlap it with the rotation
+            for at in width.lanes():
+                spare[at] = value(at)
+            source = spare.__getitem__
+        steps[0] = round_row(width, lambda at: rotated(source(at), at), levels, spare, reach)
 
     for row in rows_of(rest[: -len(along)], rest[-len(along) :]):
         one_row(*row)

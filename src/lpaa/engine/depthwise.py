@@ -1,0 +1,82 @@
+"""Depthwise convolutions with wide windows, where oneDNN's AVX2 kernel waits on the cache.
+
+A window's pixels lie a whole row of channels apart. Here a vector's worth of channels at a time is
+copied side by side first.
+"""
+
+import operator
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from lpaa.engine.jit import LANES, Index, Lanes, Pointer, Total, kernel, row_length
+from lpaa.engine.layers import Layer
+from lpaa.engine.lower import Kernel
+from lpaa.engine.products import row_strides
+from lpaa.engine.scratch import scratch
+
+_PIXELS = 3  # at once. Their sums take 12 of the 16 registers.
+
+
+def is_wide_depthwise(layer: Layer, shape: torch.Size) -> bool:
+    """Also, its result has its input's size."""
+    if not layer.is_convolution or (layer.stride, layer.dilation) != ((1, 1), (1, 1)):
+        return False
+    outputs, inputs, *window = layer.weight.shape
+    is_centred = window == [2 * each + 1 for each in layer.padding]
+    is_depthwise = (outputs, inputs) == (layer.groups, 1) and outputs >= LANES
+    return is_depthwise and is_centred and min(window) >= 5 and shape[3] >= _PIXELS
+
+
+def depthwise(layer: Layer, shape: torch.Size) -> Kernel:
+    (images, channels, height, width), (tall, wide) = shape, layer.weight.shape[2:]
+    taps = F.pad(layer.weight.float().flatten(1), (0, 0, 0, -channels % LANES))
+    taps = taps.unflatten(0, (-1, LANES)).mT.contiguous()
+    run = _depthwise.given(layer.relu, images, row_length(channels), height, width, tall, wide)
+    bias, strides = layer.bias_or_zeros().float(), row_strides(shape, 1)
+    room = height * (width + wide - 1) * LANES
+
+    def convolve(x: Tensor) -> Tensor:
+        out = x.new_empty_strided(shape, strides)
+        run(x.contiguous(memory_format=torch.channels_last), taps, bias, out, scratch.floats(room))
+        return out
+
+    return convolve
+
+
+@kernel
+def _depthwise(
+    relu: bool, images: Index, channels: Index, height: Index, width: Index, tall: Index,
+    wide: Index, x: Pointer, taps: Pointer, bias: Pointer, out: Pointer, lines: Pointer,
+) -> None:  # fmt: skip
+    """`lines` has zeros to their left and right. Taps above and below an image are left out."""
+    padded, whole = width + wide - 1, Lanes(images.constant(0))
+
+    def sums(weights: Pointer, y: Index, left: Index) -> list[Total]:
+        totals = [Total(y.code, operator.add) for _ in range(_PIXELS)]
+        top = (y - tall // 2).within(height)
+        for line in (y + tall // 2).within(height) + 1 - top:
+            pixels = lines + ((top + line) * padded + left) * LANES
+            row = weights + (top + line - y + tall // 2) * wide * LANES
+            for tap in wide:
+                weight = row[Lanes(tap * LANES)]
+                for number, total in enumerate(totals):
+                    total.take((pixels + number * LANES)[Lanes(tap * LANES)] * weight, whole)
+        return totals
+
+    for at in (height * padded * LANES).lanes():
+        lines[at] = images.as_float() * 0
+    for image in images:
+        for at in channels.lanes():
+            for y in height:
+                for column in width:
+                    pixel = x + ((image * height + y) * width + column) * channels
+                    lines[Lanes((y * padded + column + wide // 2) * LANES)] = pixel[at]
+            for y in height:
+                for run in (width + (_PIXELS - 1)) // _PIXELS:
+                    left = (run * _PIXELS).within(width - (_PIXELS - 1))
+                    pixel = out + ((image * height + y) * width + left) * channels
+                    for number, total in enumerate(sums(taps + at.start * tall * wide, y, left)):
+                        value = total.by_lane() + bias[at]
+                        (pixel + number * channels)[at] = value.at_least(0) if relu else value
