@@ -260,6 +260,26 @@ def test_attentions_gradients_are_copied_once(order, tokens):
     compare(attention, drawn(2, tokens, 60), replaces=[aten.stack.default], atol=1e-4)
 
 
+@pytest.mark.parametrize("tokens", [2, 32, 33])
+def test_attentions_factors_are_copied_by_whole_rows(tokens):
+    def attention(x):
+        query, key, value = x.unflatten(2, (3, 2, 32)).permute(2, 0, 3, 1, 4)
+        return (((query * 0.2) @ key.mT).softmax(-1) @ value).transpose(1, 2).flatten(2)
+
+    compare(attention, drawn(3, tokens, 192), replaces=[aten.clone.default], atol=1e-4)
+
+
+@given(st.permutations(range(4)), st.permutations(range(4)), st.sampled_from([1, 3, 32]))
+def test_copies_and_stacks_may_have_any_layout(layout, order, width):
+    def function(x):
+        copied = (x * 2).permute(order).contiguous()
+        stacked = torch.stack([x[0], x[1].sin()]).permute(order).contiguous()
+        return copied.flatten() * stacked.flatten()
+
+    shape = 2, 32, 3, width
+    compare(function, torch.empty_permuted(shape, layout).copy_(drawn(*shape)), atol=1e-4)
+
+
 @pytest.mark.parametrize("shape", [(6, 4, 4), (2, 3, 4, 4), (6, 2, 8), (4, 6, 4)])
 @pytest.mark.parametrize("axes", [(-1, -2), (0, -1), (1, 2)])
 def test_a_product_may_be_read_transposed_in_any_shape(shape, axes):

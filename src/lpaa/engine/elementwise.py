@@ -19,9 +19,12 @@ Term = tuple[Any, ...] | float | None
 """A formula and its terms, or a constant, or None for the next operand."""
 
 
-def fuse_elementwise(node: Node) -> bool:
-    """Take in the elementwise operations that only this one reads. Offer nodes from the end."""
-    if not _is_fusable(node):
+def fuse_elementwise(node: Node, strides: tuple[int, ...] | None = None) -> bool:
+    """Take in the elementwise operations that only this one reads. Offer nodes from the end.
+
+    With `strides`, the node is a copy into them.
+    """
+    if not (strides or _is_fusable(node)):
         return False
     operands: list[Node | Tensor] = []
     merged: set[Node] = set()
@@ -38,6 +41,8 @@ def fuse_elementwise(node: Node) -> bool:
             term(source) if (source := _mergeable(each, at)) else operand(argument)
             for at, argument in enumerate(each.args)
         ]
+        if each is node and strides:
+            return terms[0]
         if not isinstance(affine := each.target, Affine):
             is_rough = each.meta.get("rough") or value_of(each).dtype == torch.bfloat16
             return (ROUGH_FORMULAS if is_rough else FORMULAS)[each.target], *terms
@@ -53,7 +58,8 @@ def fuse_elementwise(node: Node) -> bool:
         for at, each in enumerate(operands)
         if isinstance(each, Node) and set(each.users) <= merged and is_spare(each, value)
     )
-    substitute(node, Elementwise(whole, value.shape, value.dtype, next(spare, None)), *operands)
+    fused = Elementwise(whole, value.shape, value.dtype, next(spare, None), strides)
+    substitute(node, fused, *operands)
     return True
 
 
@@ -93,12 +99,21 @@ class _Plan:
 
 
 class Elementwise:
-    """A term of operands that broadcast to one shape. It may write over the `spare` one."""
+    """A term of operands that broadcast to one shape. It may write over the `spare` one.
+
+    The result is laid out like its operands, unless given `strides`.
+    """
 
     def __init__(
-        self, term: Term, shape: torch.Size, dtype: torch.dtype, spare: int | None = None
+        self,
+        term: Term,
+        shape: torch.Size,
+        dtype: torch.dtype,
+        spare: int | None = None,
+        strides: tuple[int, ...] | None = None,
     ) -> None:
         self.term, self.shape, self.dtype, self.spare = term, shape, dtype, spare
+        self._result_strides = strides
         self._plans: dict[tuple[Any, ...], _Plan] = {}
 
     def __call__(self, *operands: Tensor) -> Tensor:
@@ -106,6 +121,11 @@ class Elementwise:
         out = self._out(plan, fitted)
         plan.run(out, *fitted)
         return out
+
+    def into(self, out: Tensor, *operands: Tensor) -> None:
+        """`out` must have the `strides` that this was given."""
+        plan, fitted = self._fit(operands)
+        plan.run(out, *fitted)
 
     def _fit(self, operands: tuple[Tensor, ...]) -> tuple[_Plan, list[Tensor]]:
         # Other kernels choose their results' strides, which may not be those of the trace.
@@ -133,7 +153,7 @@ class Elementwise:
         wide = [each.expand(self.shape) for each in (*operands, *self._other_outputs())]
         # The last of the largest, since a forward pass's layout is better than a gradient's.
         leader = max(reversed(wide), key=lambda each: sum(map(bool, each.stride())))
-        strides = torch.empty_like(leader, device="meta").stride()
+        strides = self._result_strides or torch.empty_like(leader, device="meta").stride()
         axes = sorted((a for a, size in enumerate(self.shape) if size > 1), key=strides.__getitem__)
         misfits = [at for at, each in enumerate(wide) if each.stride(axes[0]) > 1]
         walks = [strides, *(strides if at in misfits else w.stride() for at, w in enumerate(wide))]

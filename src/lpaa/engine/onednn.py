@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.fx import Graph, Node
 
 from lpaa.engine.concatenation import join_in_place
-from lpaa.engine.copies import stack_in_place, transpose_product
+from lpaa.engine.copies import compile_copy, stack_in_place, transpose_product
 from lpaa.engine.elementwise import fuse_elementwise
 from lpaa.engine.graphs import apply_rules, substitute
 from lpaa.engine.group_norm import replace_group_norm
@@ -53,10 +53,12 @@ class OneDNN(Kernels):
 
     def improve(self, graph: Graph) -> None:
         apply_rules(reversed(graph.nodes), join_in_place, mirror_average, replace_group_norm)
-        apply_rules(reversed(graph.nodes), fuse_elementwise, compile_rows, compile_pooling)
+        apply_rules(graph.nodes, stack_in_place)
+        compilers = compile_copy, fuse_elementwise, compile_rows, compile_pooling
+        apply_rules(reversed(graph.nodes), *compilers)
         if self.widens:
             apply_rules(graph.nodes, _widen_batched_product)
-        apply_rules(graph.nodes, transpose_product, stack_in_place)
+        apply_rules(graph.nodes, transpose_product)
 
 
 def _widened(kernel: Kernel) -> Kernel:

@@ -37,7 +37,7 @@ def rotate_rows(row: Index, width: Index, x: Pointer) -> None:
 def round_row(
     width: Index, value: Callable[[Lanes], Vector], levels: Pointer, spare: Pointer, reach: Index
 ) -> Vector:
-    """Write a row as levels from 1 to 2 × reach + 1, each whole vector interleaved. Gives the step."""
+    """Write a row as levels from 1 to 2 × reach + 1, whole vectors interleaved. Gives the step."""
 
     def size(at: Lanes) -> Vector:
         spare[at] = x = value(at)
