@@ -1,5 +1,7 @@
 """Every fast path against autograd on the model itself."""
 
+import math
+
 import pytest
 import timm
 import torch
@@ -85,10 +87,18 @@ def test_integers_are_close(name, vnni, monkeypatch):
 @needs_x86
 @pytest.mark.parametrize(
     ("shares", "taken"),
-    [([0.9, 0.86, 0.71], "int8"), ([0.9, 0.84, 0.8], "int8-late"), ([1, 1, 0.69], "int8-late")],
+    [
+        ({3: [0.9, 0.86, 0.85]}, "int8"),
+        ({3: [0.9, 0.84, 0.8]}, "int8-late"),
+        ({3: [1, 1, 0.1], 6: [1, 1, 0.1, 1, 1, 0.86]}, "int8"),
+        ({3: [1, 1, 0.84], 6: [1, 0.84, 1, 1, 1, 0.84]}, "int8-late"),
+        ({3: [1, 1, math.nan]}, "fp32"),
+    ],
 )
-def test_int8_must_agree_at_most_images_and_fail_at_none(shares, taken, monkeypatch):
-    monkeypatch.setattr("lpaa.engine.fast.agreement", lambda *_: torch.tensor(shares))
+def test_int8_must_agree_at_all_three_images_or_seven_of_nine(shares, taken, monkeypatch):
+    monkeypatch.setattr(
+        "lpaa.engine.fast.agreement", lambda found, _: torch.tensor(shares[len(found)])
+    )
     model, batch = small_net(dtype=torch.float32), small_batch(dtype=torch.float32)
 
     assert lpaa.FGSM().run(model, *batch, precision="int8").precision == taken

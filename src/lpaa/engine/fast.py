@@ -4,7 +4,7 @@ import logging
 import math
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
-from functools import cached_property
+from functools import cached_property, partial
 from typing import NamedTuple
 
 import torch
@@ -32,6 +32,7 @@ Runnable = Callable[[Tensor, Tensor], list[Tensor]]
 
 # Each holds its own weights and, on a GPU, its working memory.
 _PROGRAMS_KEPT = 4
+_MORE_PROBES = 6
 
 
 class Core(NamedTuple):
@@ -136,8 +137,7 @@ class Fast:
         forward = self._path.kernels(device, backward=False)
         backward = self._path.kernels(device, backward=True, by_images=is_plain)
         probes = probe_images(like.shape[1:]).to(device)
-        labels = torch.arange(len(probes), device=device) % 2
-        example = _tiled(probes[:1], rows), _tiled(labels[:1], rows)
+        example = _tiled(probes[:1], rows), torch.zeros(rows, dtype=torch.long, device=device)
         graph = trace(gradient, *example)
         rewrite(graph)
         opening = None
@@ -146,24 +146,29 @@ class Fast:
             opening = PATHS["fused"].kernels(device, backward=False)
         lower(graph, forward, backward, self._workers if device.type == "cpu" else None, opening)
         program = Replay(Program(graph), *example) if device.type == "cuda" else Program(graph)
-        self._check(program, rows, probes[1:], labels[1:])
+        self._check(program, rows, probes[1:])
         return program
 
-    def _check(self, program: Runnable, rows: int, probes: Tensor, labels: Tensor) -> None:
+    def _check(self, program: Runnable, rows: int, probes: Tensor) -> None:
         """Compare with the model itself, on images that the trace did not see."""
+        least, shares = self._path.least_agreement, self._agreements(program, rows, probes)
+        counted = partial(torch.quantile, q=self._path.quantile, interpolation="lower")
+        if counted(shares) < least <= shares.median():  # a single image may be chance
+            more = probe_images(probes.shape[1:], _MORE_PROBES).to(probes.device)
+            shares = torch.cat([shares, self._agreements(program, rows, more)])
+        if not (share := counted(shares)) >= least:
+            raise Unsupported(
+                f"its gradient agrees {share:.1%} with the model's own, and needs {least:.0%}"
+            )
+
+    def _agreements(self, program: Runnable, rows: int, probes: Tensor) -> Tensor:
+        labels = torch.arange(1, len(probes) + 1, device=probes.device) % 2
         key = self._objective, probes.shape
         if key not in self._cache.gradients:
             singly = map(self._exact, probes.split(1), labels.split(1))  # memory may be short
             self._cache.gradients[key] = torch.cat([each.gradient for each in singly])
         found = self._run(program, rows, probes, labels).gradient
-        shares, path = agreement(found, self._cache.gradients[key]), self._path
-        # The median, because at some images any rounding at all turns a transformer's gradient.
-        needs = (shares.median(), path.least_agreement), (shares.min(), path.least_at_worst)
-        for share, least in needs:
-            if not share >= least:
-                raise Unsupported(
-                    f"its gradient agrees {share:.1%} with the model's own, and needs {least:.0%}"
-                )
+        return agreement(found, self._cache.gradients[key])
 
 
 def agreement(first: Tensor, second: Tensor) -> Tensor:

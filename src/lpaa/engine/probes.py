@@ -25,13 +25,13 @@ class Probed(NamedTuple):
 
 
 @lru_cache(maxsize=4)
-def probe_images(shape: tuple[int, ...]) -> Tensor:
-    """Four images with detail at every scale, as photographs have. Do not write to them."""
+def probe_images(shape: tuple[int, ...], count: int = 4) -> Tensor:
+    """Images with detail at every scale, as photographs have. Do not write to them."""
     channels, height, width = shape
     generator = torch.Generator().manual_seed(0)
-    images = torch.full((4, *shape), 0.5, dtype=torch.float32, device="cpu")
+    images = torch.full((count, *shape), 0.5, dtype=torch.float32, device="cpu")
     for octave in range(max(height, width).bit_length()):
-        coarse = (4, channels, -(-height // 2**octave), -(-width // 2**octave))
+        coarse = (count, channels, -(-height // 2**octave), -(-width // 2**octave))
         noise = torch.randn(coarse, generator=generator, dtype=torch.float32, device="cpu")
         images += 0.08 * F.interpolate(noise, (height, width), mode="bilinear")
     return images.clamp_(0, 1)
