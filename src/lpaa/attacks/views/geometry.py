@@ -78,17 +78,14 @@ def take(points: Tensor, index: Tensor) -> Tensor:
     return points.flatten(2).gather(2, flat).view_as(points)
 
 
-def sample(points: Tensor, y: Tensor, x: Tensor, *, nearest: bool = False) -> Tensor:
+def sample(points: Tensor, y: Tensor, x: Tensor) -> Tensor:
     """Read at pixel positions that broadcast to (N, H, W). Outside is black."""
     count, _, height, width = points.shape
     grid = points.new_empty(2, count, height, width)
     for plane, position, side in zip(grid, (x, y), (width, height), strict=True):
         first = plane.new_full((), 1 / side - 1)
         torch.add(first, position.expand_as(plane), alpha=2 / side, out=plane)
-    grid = grid.permute(1, 2, 3, 0)
-    if nearest:
-        return F.grid_sample(points, grid, "nearest", align_corners=False)
-    return bilinear(points, grid)
+    return bilinear(points, grid.permute(1, 2, 3, 0))
 
 
 def turned(y: Tensor, x: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
@@ -96,17 +93,40 @@ def turned(y: Tensor, x: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tens
     return (x * sin).addcmul(y, cos), (x * cos).addcmul(y, sin, value=-1)
 
 
-def rotate(points: Tensor, degrees: Tensor, *, nearest: bool) -> Tensor:
+def rotate(points: Tensor, degrees: Tensor) -> Tensor:
     """Rotate anticlockwise about the centre, keeping the size and filling with black."""
-    height, width = points.shape[2:]
+    return sample(points, *_rotated_places(points, degrees))
+
+
+def rotate_nearest(points: Tensor, degrees: Tensor) -> Tensor:
+    """The same from the nearest pixel, for angles that recur."""
+    layout = points.shape[2:], points.dtype, points.device
+    index = torch.stack([_nearest_sources(angle, *layout) for angle in degrees.tolist()])
+    with_black = F.pad(points.flatten(2), (0, 1))
+    return with_black.gather(2, index.long().expand(-1, points.shape[1], -1)).view_as(points)
+
+
+@lru_cache(maxsize=64)
+def _nearest_sources(
+    degrees: float, size: torch.Size, dtype: torch.dtype, device: torch.device
+) -> Tensor:
+    """(1, H × W) flat positions. What is outside reads the one past the last."""
+    like, (height, width) = torch.empty(size, dtype=dtype, device=device), size
+    angle = torch.tensor([degrees], dtype=torch.float64)
+    y, x = (each.round_().int() for each in _rotated_places(like, angle))
+    is_inside = (y >= 0) & (y < height) & (x >= 0) & (x < width)
+    return (y * width + x).where(is_inside, height * width).flatten(1)
+
+
+def _rotated_places(points: Tensor, degrees: Tensor) -> tuple[Tensor, Tensor]:
+    height, width = points.shape[-2:]
     angle = degrees.double().deg2rad()[:, None, None]
     # Rounded, so that a quarter turn is exact.
     cos, sin = (on_device(each.round(decimals=15), points) for each in (angle.cos(), angle.sin()))
     middle_y, middle_x = (height - 1) / 2, (width - 1) / 2
     offsets = pixels(height, points)[:, None] - middle_y, pixels(width, points) - middle_x
     y, x = turned(*offsets, cos, sin)
-    y, x = y.add_(middle_y), x.add_(middle_x)
-    return sample(points, y.round_(), x.round_(), nearest=True) if nearest else sample(points, y, x)
+    return y.add_(middle_y), x.add_(middle_x)
 
 
 def per_point(values: Tensor, like: Tensor) -> Tensor:

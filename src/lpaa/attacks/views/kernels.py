@@ -1,5 +1,8 @@
 """Quicker forms, for x86 CPUs, of the two operations that views spend most on."""
 
+import operator
+from collections.abc import Callable
+from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -28,10 +31,12 @@ class _Separable(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, points: Tensor, *matrices: Tensor) -> Tensor:
         context.matrices = matrices
-        for matrix in reversed(matrices):
-            linear = torch.ops.mkldnn._linear_pointwise
-            points = linear(points.contiguous(), matrix.contiguous(), None, "none", [], None).mT
-        return points.contiguous()
+        linear = torch.ops.mkldnn._linear_pointwise
+        for matrix in reversed(matrices):  # as the weights, the points' last axis comes out first
+            rows = points.contiguous().flatten(0, 2)
+            product = linear(matrix.contiguous(), rows, None, "none", [], None)
+            points = product.unflatten(1, points.shape[:3])
+        return points.permute(2, 3, 0, 1).contiguous()
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
@@ -48,22 +53,22 @@ def bilinear(points: Tensor, grid: Tensor, padding: str = "zeros") -> Tensor:
 
 
 class _Bilinear(torch.autograd.Function):
-    """PyTorch's backward pass also works out the grid's gradient, asked for or not."""
+    """PyTorch gathers by vectors, which is slow, and also works out the grid's gradient."""
 
     @staticmethod
     def forward(context: Any, points: Tensor, grid: Tensor, padding: str) -> Tensor:
-        context.grid, context.shape, context.reflects = grid, points.shape, padding == "reflection"
-        return F.grid_sample(points, grid, padding_mode=padding, align_corners=False)
+        x, y = (each.contiguous() for each in grid.unbind(3))
+        count, channels, height, width = context.shape = points.shape
+        sizes, spare = (count, height, width, *x.shape[1:]), points.new_empty(6, x.shape[2])
+        context.rest = y, x, spare, range(channels), padding == "reflection", *sizes
+        samples = points.new_empty(count, channels, *x.shape[1:])
+        _exchange(_gather, points.contiguous(), samples, *context.rest)
+        return samples
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        x, y = (each.contiguous() for each in context.grid.unbind(3))
-        result, spare = gradient.new_zeros(context.shape), gradient.new_empty(6, x.shape[2])
-        count, channels, height, width = context.shape
-        sizes = count, height, width, *x.shape[1:]
-        _scatter(
-            result, gradient.contiguous(), y, x, spare, range(channels), context.reflects, *sizes
-        )
+        result = gradient.new_zeros(context.shape)
+        _exchange(_scatter, result, gradient.contiguous(), *context.rest)
         return result, None, None
 
 
@@ -83,10 +88,25 @@ def _clamped(x: Vector, most: Vector) -> Vector:
     return x.choose(">", 0, x.choose("<", most, x, most), 0)
 
 
+Corners = list[tuple[Pointer, Vector]]
+"""The four pixels around a place, each with its share."""
+
+
+def _gather(sample: Pointer, corners: Corners) -> None:
+    sample[0] = reduce(operator.add, [pixel[0] * share for pixel, share in corners])
+
+
+def _scatter(sample: Pointer, corners: Corners) -> None:
+    value = sample[0]
+    for pixel, share in corners:
+        pixel[0] += value * share
+
+
 @kernel
-def _scatter(
-    result: Pointer, gradient: Pointer, ys: Pointer, xs: Pointer, spare: Pointer, channels: range,
-    reflects: bool, count: Index, height: Index, width: Index, lines: Index, line: Index,
+def _exchange(
+    move: Callable[[Pointer, Corners], None], images: Pointer, samples: Pointer, ys: Pointer,
+    xs: Pointer, spare: Pointer, channels: range, reflects: bool, count: Index, height: Index,
+    width: Index, lines: Index, line: Index,
 ) -> None:  # fmt: skip
     top, left, *weights = (spare + number * line for number in range(6))
     for point in count:
@@ -102,7 +122,7 @@ def _scatter(
                 shares = [weight[pixel] for weight in weights]
                 for channel in channels:
                     plane = point * len(channels) + channel
-                    value = gradient[(plane * lines + row) * line + pixel]
-                    target = result + plane * height * width + corner
-                    for share, (down, across) in zip(shares, np.ndindex(2, 2), strict=True):
-                        target[width * down + across] += value * share
+                    first = images + plane * height * width + corner
+                    around = [first + width * down + across for down, across in np.ndindex(2, 2)]
+                    sample = samples + (plane * lines + row) * line + pixel
+                    move(sample, list(zip(around, shares, strict=True)))

@@ -80,11 +80,11 @@ def _rolled(points: Tensor, draw: Draw, axis: int) -> Tensor:
 
 
 def rotate_nearest(points: Tensor, draw: Draw, degrees: Tensor) -> Tensor:
-    return geometry.rotate(points, degrees, nearest=True)
+    return geometry.rotate_nearest(points, degrees)
 
 
 def rotate_within(points: Tensor, draw: Draw, degrees: Tensor) -> Tensor:
-    return geometry.rotate(points, degrees * draw.keys.on_host().symmetric(), nearest=False)
+    return geometry.rotate(points, degrees * draw.keys.on_host().symmetric())
 
 
 def resize_pad(points: Tensor, draw: Draw, ratio: Tensor) -> Tensor:
