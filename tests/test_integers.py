@@ -23,7 +23,7 @@ from lpaa.engine.groups import with_full_groups
 from lpaa.engine.image_rounding import ImageRounding
 from lpaa.engine.int8 import Int8, NarrowInt8
 from lpaa.engine.layers import Layer
-from lpaa.engine.lower import lower
+from lpaa.engine.lower import Kernels, lower
 from lpaa.engine.onednn import OneDNN
 from lpaa.engine.products import Product, quantised
 from lpaa.engine.program import Program
@@ -331,17 +331,18 @@ pairs = st.tuples(st.integers(1, 3), st.integers(1, 3))
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-@pytest.mark.parametrize("channels", [3, 40])
+@pytest.mark.parametrize(("kind", "channels"), [(OneDNN, 3), (OneDNN, 40), (Kernels, 3)])
 @given(pairs, pairs, st.integers(0, 4), st.integers(1, 2), sides)
-def test_a_strided_gradient_by_taps_is_autograds(
-    dtype, channels, window, stride, padding, dilation, side
+def test_a_strided_gradient_by_taps_or_phases_is_autograds(
+    dtype, kind, channels, window, stride, padding, dilation, side
 ):
     geometry = (stride[0] + 1, stride[1]), (padding, 4 - padding), (dilation, 1)
     weight, x = drawn(8, channels, *window), drawn(2, channels, side, 7).requires_grad_()
     out = F.conv2d(x, weight, None, *geometry)
     layer = Layer(weight, None, *geometry, backward_to=(side, 7))
 
-    found = OneDNN(widens=True).layer(layer, out.shape, dtype)(out.detach().to(dtype))
+    kernels = OneDNN(widens=True) if kind is OneDNN else kind()
+    found = kernels.layer(layer, out.shape, dtype)(out.detach().to(dtype))
 
     (expected,) = torch.autograd.grad(out, x, out)
     assert worst_row(found, expected, 1) < (1e-5 if dtype == torch.float32 else 0.03)

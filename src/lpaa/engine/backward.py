@@ -25,30 +25,29 @@ def by_phase(layer: Layer) -> tuple[Layer, "Interleave"] | None:
 
     They run as one, stacked along the channels, and `Interleave` puts the pixels in place.
     """
-    if layer.backward_to is None or layer.dilation != (1, 1) or layer.bias is not None:
+    is_plain = layer.bias is None and layer.groups == 1 and layer.dilation == (1, 1)
+    if layer.backward_to is None or not is_plain:
         return None
     rows, columns = layer.weight.shape[2:]
     phases = min(rows, layer.stride[0]), min(columns, layer.stride[1])
     weight = F.pad(layer.weight, (0, -columns % phases[1], 0, -rows % phases[0]))
     weight = weight.unflatten(3, (-1, phases[1])).unflatten(2, (-1, phases[0]))
-    # (group, out, in, tap, phase, tap, phase) to (group, phase, phase, in, out, tap, tap)
-    weight = weight.unflatten(0, (layer.groups, -1)).permute(0, 4, 6, 2, 1, 3, 5)
-    weight = weight.flatten(0, 3).flip(2, 3)
-    stacked = Layer(weight, padding=(weight.shape[2] - 1, weight.shape[3] - 1), groups=layer.groups)
-    return stacked, Interleave(layer.stride, layer.padding, layer.groups, layer.backward_to, phases)
+    # (out, in, tap, phase, tap, phase) to (phase, phase, in, out, tap, tap)
+    weight = weight.permute(3, 5, 1, 0, 2, 4).flatten(0, 2).flip(2, 3)
+    stacked = Layer(weight, padding=(weight.shape[2] - 1, weight.shape[3] - 1))
+    return stacked, Interleave(layer.stride, layer.padding, layer.backward_to, phases)
 
 
 @dataclass(frozen=True)
 class Interleave:
     stride: Pair
     padding: Pair
-    groups: int
     size: Pair
     phases: Pair
 
     def __call__(self, stacked: Tensor) -> Tensor:
         count, _, rows, columns = stacked.shape
-        source = stacked.unflatten(1, (self.groups, *self.phases, -1)).permute(0, 5, 2, 6, 3, 1, 4)
+        source = stacked.unflatten(1, (*self.phases, -1)).permute(0, 4, 1, 5, 2, 3)
         (top, left), (height, width) = self.padding, self.size
         shape = (
             count,
@@ -56,10 +55,10 @@ class Interleave:
             self.stride[0],
             max(columns, -(-(left + width) // self.stride[1])),
             self.stride[1],
-            *source.shape[-2:],
+            source.shape[-1],
         )
         grid = stacked.new_empty(shape) if source.shape == shape else stacked.new_zeros(shape)
         grid[:, :rows, : self.phases[0], :columns, : self.phases[1]] = source
-        padded = grid.flatten(5).flatten(3, 4).flatten(1, 2).permute(0, 3, 1, 2)
+        padded = grid.flatten(3, 4).flatten(1, 2).permute(0, 3, 1, 2)
         cropped = padded[:, :, top : top + height, left : left + width]
         return cropped.contiguous(memory_format=torch.channels_last)

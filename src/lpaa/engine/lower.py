@@ -41,7 +41,7 @@ class Kernels:
     def as_forward(self, layer: Layer) -> tuple[Layer, Kernel] | None:
         """A strided gradient as a forward layer and what puts its results in place, if quicker."""
         # Transposed kernels waste their vector width on an image's three channels.
-        return by_phase(layer) if layer.groups == 1 and layer.weight.shape[1] <= 4 else None
+        return by_phase(layer) if layer.weight.shape[1] <= 4 else None
 
     def prepare(self, node: Node) -> None:
         """Rewrite a node of this pass for its kernel, before the whole graph is improved."""
