@@ -154,7 +154,7 @@ class Fast:
         least, shares = self._path.least_agreement, self._agreements(program, rows, probes)
         counted = partial(torch.quantile, q=self._path.quantile, interpolation="lower")
         if counted(shares) < least <= shares.median():  # a single image may be chance
-            more = probe_images(probes.shape[1:], _MORE_PROBES).to(probes.device)
+            more = probe_images(probes.shape[1:], _MORE_PROBES, seed=1).to(probes.device)
             shares = torch.cat([shares, self._agreements(program, rows, more)])
         if not (share := counted(shares)) >= least:
             raise Unsupported(

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.fx import Graph, Node
 
 from lpaa.engine.backward import by_phase, flipped
+from lpaa.engine.batch_norm import guarded_backward
 from lpaa.engine.endings import fuse_relu, fuse_residual, take_over_bias
 from lpaa.engine.graphs import RESHAPES, apply_rules, is_movable, overwritable, substitute
 from lpaa.engine.layers import Affine, Layer, finish
@@ -96,6 +97,8 @@ def lower(
         operation = node.target
         if isinstance(operation, Affine):
             node.target = operation.to(value_of(node).dtype)
+        elif operation is aten.native_batch_norm_backward.default:
+            node.target = guarded_backward
         elif node.op == "call_function" and is_movable(node):
             if operation in RESHAPES:
                 # Our kernels give channels-last results, which the trace may not have had.

@@ -25,10 +25,10 @@ class Probed(NamedTuple):
 
 
 @lru_cache(maxsize=4)
-def probe_images(shape: tuple[int, ...], count: int = 4) -> Tensor:
+def probe_images(shape: tuple[int, ...], count: int = 4, seed: int = 0) -> Tensor:
     """Images with detail at every scale, as photographs have. Do not write to them."""
     channels, height, width = shape
-    generator = torch.Generator().manual_seed(0)
+    generator = torch.Generator().manual_seed(seed)
     images = torch.full((count, *shape), 0.5, dtype=torch.float32, device="cpu")
     for octave in range(max(height, width).bit_length()):
         coarse = (count, channels, -(-height // 2**octave), -(-width // 2**octave))

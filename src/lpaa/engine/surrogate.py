@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from lpaa.engine.batch_norm import guard_norms
 from lpaa.engine.callers_model import borrowed, private_copy
 from lpaa.engine.state import without_tf32
 from lpaa.errors import InputError
@@ -70,4 +71,7 @@ class Exact:
             for model, copy in zip(self._models, self._copies, strict=True):
                 if copy is model:
                     stack.enter_context(borrowed(model))
-            return differentiate(self._objective, self._copies, points.contiguous(), labels)
+            return differentiate(self._loss, self._copies, points.contiguous(), labels)
+
+    def _loss(self, models: Sequence[nn.Module], points: Tensor, labels: Tensor) -> Tensor:
+        return guard_norms(self._objective(models, points, labels))

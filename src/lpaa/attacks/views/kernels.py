@@ -36,7 +36,7 @@ class _Separable(torch.autograd.Function):
             rows = points.contiguous().flatten(0, 2)
             product = linear(matrix.contiguous(), rows, None, "none", [], None)
             points = product.unflatten(1, points.shape[:3])
-        return points.permute(2, 3, 0, 1).contiguous()
+        return points.permute(2, 3, 0, 1).clone(memory_format=torch.contiguous_format)
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
@@ -47,7 +47,12 @@ def bilinear(points: Tensor, grid: Tensor, padding: str = "zeros") -> Tensor:
     """`grid_sample` without aligned corners, with `zeros` or `reflection` for padding."""
     # The loop has one thread, and is three times as quick as one of PyTorch's.
     is_quicker = _suits(points) and torch.get_num_threads() <= 2
-    if is_quicker and min(points.shape[2:]) > 1 and not grid.requires_grad:
+    if (
+        is_quicker
+        and min(points.shape[2:]) > 1
+        and len(grid) == len(points)
+        and not grid.requires_grad
+    ):
         return _Bilinear.apply(points, grid, padding)
     return F.grid_sample(points, grid, padding_mode=padding, align_corners=False)
 
