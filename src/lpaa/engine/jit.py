@@ -272,6 +272,13 @@ class Pointer:
             address = (self + at.start).address
             _intrinsic(code, "masked.store", ir.VoidType(), bits, address, _WORD(1), at.mask)
 
+    def prefetch(self) -> None:
+        """Start to bring this place into the cache. It may lie outside the tensor."""
+        arguments = self.address, _WORD(0), _WORD(3), _WORD(1)  # to read, to keep, as data
+        signature = ir.FunctionType(ir.VoidType(), [each.type for each in arguments])
+        function = self.code.module.declare_intrinsic("llvm.prefetch.p0", fnty=signature)
+        self.code.call(function, arguments)
+
     def interleave_bytes(self, at: Lanes, vector: Vector, zero: Vector) -> None:
         """`self[at] = (vector + zero).interleaved()` for a whole vector, with no lane moved."""
         code, words = self.code, ir.VectorType(_WORD, _QUARTER)

@@ -65,5 +65,9 @@ def _deliver(
                     )
                     for pixel, taps, sends in sources
                 ]
+                # The next row's: a CPU does not foresee short runs that lie so far apart.
+                for taps, _ in terms:
+                    for part in (0, LANES // 2):
+                        (taps + columns * tall * run + part).prefetch()
                 for at in (end - first).lanes():
                     target[Lanes(at.start)] += reduce(operator.add, [t[at] * s for t, s in terms])
