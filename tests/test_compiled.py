@@ -3,10 +3,10 @@
 import gc
 import math
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import seeded
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -51,8 +51,7 @@ def compare(function, *inputs, replaces=(), **tolerance):
 
 
 def drawn(*shape):
-    with seeded(0):
-        return torch.randn(shape)
+    return torch.from_numpy(np.random.default_rng(0).standard_normal(shape, np.float32))
 
 
 @kernel
@@ -252,7 +251,7 @@ def test_a_kernel_can_be_collected_as_after_a_modules_reload():
 
 @pytest.mark.parametrize("order", [(2, 0, 3, 1, 4), (2, 3, 0, 1, 4), (-3, 0, 3, 1, -1)])
 @pytest.mark.parametrize("tokens", [3, 33])
-def test_attentions_gradients_are_copied_once(order, tokens):
+def test_attentions_gradients_are_stacked_without_a_copy(order, tokens):
     def attention(x):
         query, key, value = x.unflatten(2, (3, 4, 5)).permute(order)
         return (query @ key.mT).softmax(-1) @ value
@@ -278,6 +277,55 @@ def test_copies_and_stacks_may_have_any_layout(layout, order, width):
 
     shape = 2, 32, 3, width
     compare(function, torch.empty_permuted(shape, layout).copy_(drawn(*shape)), atol=1e-4)
+
+
+@st.composite
+def chains(draw):
+    """Formulas and moves in any order, from a tensor of 2 × 4 × 3 × 64."""
+    axes = st.integers(-4, 3)
+    shapes = st.permutations([2, 4, 3, 64]) | st.sampled_from(
+        [(2, 4, 6, 32), (8, 1, 2, 96), (1, 6, 4, 64), (4, 32, 4, 3), (2, 4, 4, 48), (2, 16, 3, 16)]
+    )
+
+    def step(function, *settings):
+        return st.tuples(st.just(function), *settings)
+
+    steps = st.one_of(
+        step(torch.permute, st.permutations(range(4)) | st.just((-3, 0, 2, -1))),
+        step(torch.transpose, axes, axes),
+        step(torch.reshape, shapes),
+        step(torch.roll, st.integers(-2, 2), axes | st.just(())),
+        step(torch.Tensor.contiguous),
+        step(torch.clone),
+        step(lambda x, axis: torch.stack([e * 2 for e in x.unbind(axis)], axis), st.integers(0, 1)),
+        step(lambda x, axis: x * x.mean(axis, keepdim=True).cos(), axes),
+        step(lambda x, axis: x + x.roll(1, axis), axes),
+        step(lambda x: x + drawn(x.shape[-1])),
+        step(lambda x: x * 0.5 + x.sin()),
+        step(lambda x: x.softmax(-1) * 9),
+        step(lambda x: F.layer_norm(x, x.shape[-1:], drawn(x.shape[-1]), eps=0.5)),
+    )
+    return draw(st.lists(steps, min_size=2, max_size=7))
+
+
+@given(chains(), st.permutations(range(4)))
+def test_formulas_read_through_any_moves(chain, layout):
+    def function(x):
+        x = x.sin()
+        for operation, *settings in chain:
+            x = operation(x, *settings)
+        return x * 1.5
+
+    x = torch.empty_permuted((2, 4, 3, 64), layout).copy_(drawn(2, 4, 3, 64))
+    compare(function, x, atol=1e-3, rtol=1e-3)
+
+
+def test_moves_are_planned_for_the_strides_that_come():
+    def function(x):
+        pooled = F.max_pool2d(x, 1)  # comes channels-last, unlike the trace's
+        return (pooled * 2).roll(1, 2).transpose(1, 2).contiguous().sigmoid()
+
+    compare(function, drawn(2, 3, 4, 64), replaces=[aten.roll.default])
 
 
 @pytest.mark.parametrize("shape", [(6, 4, 4), (2, 3, 4, 4), (6, 2, 8), (4, 6, 4)])

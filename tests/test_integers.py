@@ -29,6 +29,7 @@ from lpaa.engine.products import Product, quantised
 from lpaa.engine.program import Program
 from lpaa.engine.rewrite import rewrite
 from lpaa.engine.rounding import rotate_rows
+from lpaa.engine.routes import COPIES
 from lpaa.engine.row_rounding import RowRounding
 from lpaa.engine.signs import is_never_negative
 from lpaa.engine.trace import trace
@@ -198,7 +199,7 @@ def test_a_row_is_rounded_in_the_order_of_its_weights(width):
 
     levels, steps, _ = rounding(x)
 
-    assert (levels - (x @ rotation / steps + 128)).abs().max() <= 0.5001
+    assert (levels - (x @ rotation / steps + Product.reach + 1)).abs().max() <= 0.5001
 
 
 def test_a_huge_channel_does_not_round_the_others_away(kernels):
@@ -388,6 +389,39 @@ def test_an_activation_between_products_takes_no_pass_of_its_own(kernels, width,
     assert max(errors) < 0.04
     kinds = [type(node.target) for node in graph.nodes]
     assert (kinds.count(RowRounding), kinds.count(Elementwise)) == (4, 1)
+
+
+@pytest.mark.parametrize("shift", [0, 2])
+def test_windows_heads_and_norms_take_no_pass_of_their_own(kernels, shift):
+    inner, outer, bias, weight = drawn(192, 64) / 12, drawn(64, 64) / 8, drawn(2, 9, 9), drawn(64)
+
+    def function(x):
+        h = F.layer_norm(x, [64], weight, weight).roll((-shift, -shift), (1, 2))
+        windows = h.view(2, 2, 3, 2, 3, 64).transpose(2, 3).reshape(8, 9, 64)
+        query, key, value = F.linear(windows, inner).view(8, 9, 3, 2, 32).permute(2, 0, 3, 1, 4)
+        mixed = ((query * 0.2) @ key.mT + bias).softmax(-1) @ value
+        h = F.linear(mixed.transpose(1, 2).flatten(2), outer).view(2, 2, 2, 3, 3, 64)
+        return x + h.transpose(2, 3).reshape(x.shape).roll((shift, shift), (1, 2))
+
+    graph, errors = lowered(function, drawn(2, 6, 6, 64), kernels)
+
+    assert max(errors) < 0.04
+    kinds = [type(node.target) for node in graph.nodes]
+    # Query, key, value, softmax and the sum; back, the heads, softmax and the sum.
+    assert (kinds.count(RowRounding), kinds.count(Elementwise)) == (4, 8)
+    assert not {node.target for node in graph.nodes} & {*COPIES, torch.ops.aten.stack.default}
+
+
+def test_a_norm_is_rounded_for_the_convolution_that_reads_it(kernels):
+    weight = drawn(32, 64, 2, 2) / 16
+
+    def function(x):
+        return F.conv2d(F.layer_norm(x, [64]).permute(0, 3, 1, 2), weight, stride=2)
+
+    graph, errors = lowered(function, drawn(2, 4, 6, 64) * drawn(2, 1, 1, 1), kernels)
+
+    assert max(errors) < 0.04
+    assert [type(node.target) for node in graph.nodes].count(Elementwise) == 1  # the way back
 
 
 @pytest.mark.parametrize("stride", [1, 2])

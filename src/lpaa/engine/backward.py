@@ -25,8 +25,7 @@ def by_phase(layer: Layer) -> tuple[Layer, "Interleave"] | None:
 
     They run as one, stacked along the channels, and `Interleave` puts the pixels in place.
     """
-    is_plain = layer.bias is None and layer.groups == 1 and layer.dilation == (1, 1)
-    if layer.backward_to is None or not is_plain:
+    if layer.backward_to is None or not layer.is_plain:
         return None
     rows, columns = layer.weight.shape[2:]
     phases = min(rows, layer.stride[0]), min(columns, layer.stride[1])

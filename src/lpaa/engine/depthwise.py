@@ -74,9 +74,8 @@ def _depthwise(
                     pixel = x + ((image * height + y) * width + column) * channels
                     lines[Lanes((y * padded + column + wide // 2) * LANES)] = pixel[at]
             for y in height:
-                for run in (width + (_PIXELS - 1)) // _PIXELS:
-                    left = (run * _PIXELS).within(width - (_PIXELS - 1))
+                for _, _, left in width.tiles(_PIXELS):
                     pixel = out + ((image * height + y) * width + left) * channels
                     for number, total in enumerate(sums(taps + at.start * tall * wide, y, left)):
-                        value = total.by_lane() + bias[at]
+                        value = total.so_far() + bias[at]
                         (pixel + number * channels)[at] = value.at_least(0) if relu else value

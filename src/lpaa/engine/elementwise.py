@@ -1,204 +1,162 @@
-"""Neighbouring elementwise operations as one compiled pass over memory."""
+"""One compiled pass over memory, planned for the strides that its operands come with."""
 
-import operator
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, fields
+from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
-from torch.fx import Node
 
-from lpaa.engine.formulas import FORMULAS, ROUGH_FORMULAS
-from lpaa.engine.graphs import is_spare, sole_source, substitute
-from lpaa.engine.jit import FLOATS, LANES, Index, Lanes, Pointer, Vector, kernel, row_length
-from lpaa.engine.layers import Affine
-from lpaa.engine.trace import value_of
+from lpaa.engine.jit import LANES, Lanes, kernel, row_length
+from lpaa.engine.products import row_strides
+from lpaa.engine.routes import Route, as_strides
+from lpaa.engine.rowwise import ROW_FORMULAS
+from lpaa.engine.scratch import scratch
+from lpaa.engine.terms import AHEAD, Term, Walk, has_any
 
-Term = tuple[Any, ...] | float | None
-"""A formula and its terms, or a constant, or None for the next operand."""
-
-
-def fuse_elementwise(node: Node, strides: tuple[int, ...] | None = None) -> bool:
-    """Take in the elementwise operations that only this one reads. Offer nodes from the end.
-
-    With `strides`, the node is a copy into them.
-    """
-    if not (strides or _is_fusable(node)):
-        return False
-    operands: list[Node | Tensor] = []
-    merged: set[Node] = set()
-
-    def operand(argument: Any) -> Term:
-        if not isinstance(argument, Node | Tensor):
-            return float(argument)
-        operands.append(argument)
-        return None
-
-    def term(each: Node) -> Term:
-        merged.add(each)
-        terms = [
-            term(source) if (source := _mergeable(each, at)) else operand(argument)
-            for at, argument in enumerate(each.args)
-        ]
-        if each is node and strides:
-            return terms[0]
-        if not isinstance(affine := each.target, Affine):
-            is_rough = each.meta.get("rough") or value_of(each).dtype == torch.bfloat16
-            return (ROUGH_FORMULAS if is_rough else FORMULAS)[each.target], *terms
-        width, shift = value_of(each).shape[-1], affine.shift
-        scaled = operator.mul, *terms, operand(_by_channel(affine.scale, width))
-        return (
-            scaled if shift is None else (operator.add, scaled, operand(_by_channel(shift, width)))
-        )
-
-    whole, value = term(node), value_of(node)
-    spare = (
-        at
-        for at, each in enumerate(operands)
-        if isinstance(each, Node) and set(each.users) <= merged and is_spare(each, value)
-    )
-    fused = Elementwise(whole, value.shape, value.dtype, next(spare, None), strides)
-    substitute(node, fused, *operands)
-    return True
+Strides = tuple[int, ...]
 
 
-def _by_channel(values: Tensor, width: int) -> Tensor:
-    """An image's few channels would leave a vector empty, so their values repeat along a line."""
-    return values.repeat(1, width if len(values) < LANES else 1, 1).permute(2, 0, 1)
+class _Reading(NamedTuple):
+    """How a pass reads one operand."""
 
-
-def _is_fusable(node: Node) -> bool:
-    if node.kwargs or not (isinstance(node.target, Affine) or node.target in FORMULAS):
-        return False
-    tensors: list[Any] = [
-        value_of(each) if isinstance(each, Node) else each for each in (node, *node.args)
-    ]
-    is_float = (isinstance(each, int | float) or each.dtype in FLOATS for each in tensors)
-    return all(is_float) and tensors[0].shape.numel() > 1
-
-
-def _mergeable(node: Node, position: int) -> Node | None:
-    source = sole_source(node, position)
-    if source and _is_fusable(source) and value_of(source).shape == value_of(node).shape:
-        return source
-    return None
+    strides: Strides
+    """Along the result's axes."""
+    along: int
+    start: int | Tensor = 0
+    """Or a table of places, which the strides then walk."""
+    refit: tuple[torch.Size, Strides] | None = None
+    """The layout to copy it into first."""
 
 
 @dataclass(frozen=True)
 class _Plan:
-    """How to walk operands of certain strides."""
-
-    strides: tuple[int, ...]
+    strides: Strides
     """The result's."""
-    misfits: list[int]
-    """Operands to copy into the result's layout first."""
+    refits: list[tuple[int, torch.Size, Strides]]
     run: Callable[..., None]
-    """Takes the result and the operands."""
+    """Takes the result, the operands, any other results, and a spare row."""
     in_place: bool
 
 
+@dataclass(eq=False)
 class Elementwise:
-    """A term of operands that broadcast to one shape. It may write over the `spare` one.
+    """A term of operands that broadcast to one shape. It may write over the `spare` one."""
 
-    The result is laid out like its operands, unless given `strides`.
-    """
+    term: Term
+    shape: torch.Size
+    dtype: torch.dtype
+    spare: int | None = None
+    axis: int | None = None
+    """That of the result's rows. Without it, the result is laid out like its operands."""
+    routes: Mapping[int, Route] = field(default_factory=dict)
+    """Of the operands that have other shapes, or other orders."""
 
-    def __init__(
-        self,
-        term: Term,
-        shape: torch.Size,
-        dtype: torch.dtype,
-        spare: int | None = None,
-        strides: tuple[int, ...] | None = None,
-    ) -> None:
-        self.term, self.shape, self.dtype, self.spare = term, shape, dtype, spare
-        self._result_strides = strides
-        self._plans: dict[tuple[Any, ...], _Plan] = {}
+    def __post_init__(self) -> None:
+        self._plans: dict[tuple[Strides, ...], _Plan] = {}
+        self._width = 0 if self.axis is None else self.shape[self.axis]
+        self._has_row_formula = has_any(self.term, ROW_FORMULAS)
+        # Part of a vector is slow to store, so a softmax's rows run over, each into the next.
+        self._runs_over = self._has_row_formula and self._width % LANES > 0
+
+    def settings(self, axis: int) -> dict[str, Any]:
+        """For a pass that does more with the same term."""
+        return {each.name: getattr(self, each.name) for each in fields(self)} | {"axis": axis}
 
     def __call__(self, *operands: Tensor) -> Tensor:
         plan, fitted = self._fit(operands)
         out = self._out(plan, fitted)
-        plan.run(out, *fitted)
+        self._run(plan, out, *fitted)
         return out
-
-    def into(self, out: Tensor, *operands: Tensor) -> None:
-        """`out` must have the `strides` that this was given."""
-        plan, fitted = self._fit(operands)
-        plan.run(out, *fitted)
 
     def _fit(self, operands: tuple[Tensor, ...]) -> tuple[_Plan, list[Tensor]]:
         # Other kernels choose their results' strides, which may not be those of the trace.
         key = tuple(map(Tensor.stride, operands))
         plan = self._plans.get(key) or self._plans.setdefault(key, self._plan(operands))
         fitted = list(operands)
-        for at in plan.misfits:
-            fitted[at] = self._empty(plan.strides, fitted[at].dtype).copy_(fitted[at])
+        for at, shape, strides in plan.refits:
+            fitted[at] = fitted[at].new_empty_strided(shape, strides).copy_(fitted[at])
         return plan, fitted
 
     def _out(self, plan: _Plan, fitted: list[Tensor]) -> Tensor:
-        return fitted[self.spare or 0] if plan.in_place else self._empty(plan.strides, self.dtype)
+        if self._runs_over:
+            room = torch.empty(self.shape.numel() + LANES, dtype=self.dtype, device="cpu")
+            return room.as_strided(self.shape, plan.strides)
+        if plan.in_place:
+            return fitted[self.spare or 0]
+        return torch.empty_strided(self.shape, plan.strides, dtype=self.dtype, device="cpu")
 
-    def _kernel(self, *layout: Any) -> Callable[..., None]:
-        return _elementwise.given(self.term, *layout)
+    def _run(self, plan: _Plan, *tensors: Tensor) -> None:
+        plan.run(*tensors, scratch.floats(self._width + LANES))
 
-    def _other_outputs(self) -> list[Tensor]:
-        """Stand-ins for tensors that are walked after the operands. The last sets the layout."""
+    def _kernel(self, *walk: Any) -> Callable[..., None]:
+        return _elementwise.given(self._runs_over, *walk)
+
+    def _other_results(self) -> list[Strides]:
+        """The strides of tensors that are walked after the operands."""
         return []
 
-    def _empty(self, strides: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-        return torch.empty_strided(self.shape, strides, dtype=dtype, device="cpu")
-
     def _plan(self, operands: tuple[Tensor, ...]) -> _Plan:
-        wide = [each.expand(self.shape) for each in (*operands, *self._other_outputs())]
-        # The last of the largest, since a forward pass's layout is better than a gradient's.
-        leader = max(reversed(wide), key=lambda each: sum(map(bool, each.stride())))
-        strides = self._result_strides or torch.empty_like(leader, device="meta").stride()
+        strides = self._result_strides(operands)
         axes = sorted((a for a, size in enumerate(self.shape) if size > 1), key=strides.__getitem__)
-        misfits = [at for at, each in enumerate(wide) if each.stride(axes[0]) > 1]
-        walks = [strides, *(strides if at in misfits else w.stride() for at, w in enumerate(wide))]
+        unmoved = Route(self.shape, axes[0])
+        readings = [
+            self._reading(each, self.routes.get(at, unmoved), strides)
+            for at, each in enumerate(operands)
+        ]
+        walks = [strides, *(each.strides for each in readings), *self._other_results()]
 
         loops: list[list[int]] = []  # innermost first: a size, then each tensor's stride
         for axis in axes:
             steps = [walk[axis] for walk in walks]
-            if loops and steps == [loops[-1][0] * step for step in loops[-1][1:]]:
+            may_join = len(loops) > self._has_row_formula
+            if may_join and steps == [loops[-1][0] * step for step in loops[-1][1:]]:
                 loops[-1][0] *= self.shape[axis]
             else:
                 loops.append([self.shape[axis], *steps])
-        (width, *along), *outer = loops
+        (width, *_), *outer = loops
         in_place = self.spare is not None and all(
-            walks[1 + self.spare][axis] == strides[axis] for axis in axes
+            readings[self.spare].strides[axis] == strides[axis] for axis in axes
         )
-        numbers = [number for loop in outer for number in loop]
-        run = self._kernel(tuple(along), row_length(width), *numbers)
-        return _Plan(strides, misfits, run, in_place)
+        run = self._kernel(
+            self.term,
+            tuple(each.along for each in readings),
+            row_length(width),
+            *(each.start for each in readings),
+            *(number for loop in outer for number in loop),
+        )
+        refits = [(at, *each.refit) for at, each in enumerate(readings) if each.refit]
+        return _Plan(strides, refits, run, in_place)
+
+    def _result_strides(self, operands: tuple[Tensor, ...]) -> Strides:
+        if self.axis is not None:
+            return row_strides(self.shape, self.axis)
+        # The last of the largest, since a forward pass's layout is better than a gradient's.
+        wide = [each.expand(self.shape) for each in reversed(operands)]
+        leader = max(wide, key=lambda each: sum(map(bool, each.stride())))
+        return torch.empty_like(leader, device="meta").stride()
+
+    def _reading(self, operand: Tensor, route: Route, result: Strides) -> _Reading:
+        strides, refit = operand.expand(route.shape).stride(), None
+        if strides[route.axis] > 1:
+            strides = row_strides(route.shape, route.axis) if route.moves else result
+            refit = route.shape, strides
+        along = strides[route.axis]
+        if self.axis is None or not route.moves:
+            return _Reading(strides, along, 0, refit)
+        places = route.places(strides)
+        if walk := as_strides(places, self.axis, along):
+            return _Reading(walk, along, int(places.flatten()[0]), refit)
+        padded = [size * LANES if at == self.axis else size for at, size in enumerate(places.shape)]
+        table = F.pad(places.movedim(self.axis, -1).flatten(), (0, AHEAD))
+        return _Reading(row_strides(padded, self.axis), along, table, refit)
 
 
 @kernel
-def _elementwise(term: Term, along: tuple[int, ...], width: Index, *rest: Any) -> None:
-    for out, *operands in rows_of(rest[: -len(along)], rest[-len(along) :]):
-        for at in width.lanes():
-            out[at] = evaluated(term, operands, along[1:], at)
-
-
-def rows_of(loops: Sequence[Index], tensors: Sequence[Pointer]) -> Iterator[Sequence[Pointer]]:
-    """A plan's outer loops, which move every tensor to its next row."""
-    if not loops:
-        yield tensors
-        return
-    size, *steps = loops[-len(tensors) - 1 :]
-    for index in size:
-        moved = [each + index * step for each, step in zip(tensors, steps, strict=True)]
-        yield from rows_of(loops[: -len(tensors) - 1], moved)
-
-
-def evaluated(term: Term, rows: Sequence[Pointer], along: Sequence[int], at: Lanes) -> Vector:
-    """An operand that does not move `along` its row is one number."""
-    operands = (row[at if moves else 0] for row, moves in zip(rows, along, strict=True))
-
-    def value(part: Term) -> Any:
-        if isinstance(part, tuple):
-            return part[0](*map(value, part[1:]))
-        return next(operands) if part is None else part
-
-    return value(term)
+def _elementwise(runs_over: bool, *arguments: Any) -> None:
+    walk = Walk(*arguments)
+    for row in walk.rows():
+        out, values = row[0], walk.values(row)
+        for at in walk.width.lanes():
+            out[Lanes(at.start) if runs_over else at] = values(at)

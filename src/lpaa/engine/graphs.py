@@ -52,6 +52,12 @@ def insert_before(node: Node, operation: Callable[..., Any], *args: Any, **unlik
     return new
 
 
+def become(node: Node, other: Node) -> None:
+    """Take the place of a node that was just inserted, and that nothing reads."""
+    substitute(node, other.target, *other.args)  # type: ignore[arg-type]
+    node.graph.erase_node(other)
+
+
 def remove_dead_code(graph: Graph) -> None:
     for node in reversed(graph.nodes):
         if _is_dead(node):

@@ -6,18 +6,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lpaa.engine.elementwise import Elementwise, Term, evaluated, rows_of
+from lpaa.engine.elementwise import Elementwise, Strides
 from lpaa.engine.jit import Index, Total, Vector, kernel, row_length
 from lpaa.engine.layers import Pair
 from lpaa.engine.products import row_strides
 from lpaa.engine.rounding import TINY
+from lpaa.engine.terms import Walk, rows_of
 
 
 class ImageRounding(Elementwise):
     """Gives a term's images as padded bytes, each one's step, and the floats."""
 
     def __init__(self, source: Elementwise, padding: Pair, *, is_signed: bool) -> None:
-        super().__init__(source.term, source.shape, source.dtype, source.spare)
+        super().__init__(**source.settings(axis=1))
         self._padding, self._is_signed = padding, is_signed
         images, channels, height, width = self.shape
         self.padded = torch.Size(
@@ -36,46 +37,44 @@ class ImageRounding(Elementwise):
         levels = torch.empty_strided(self.padded, self._strides, dtype=torch.uint8, device="cpu")
         steps = torch.empty(self.steps_shape, dtype=torch.float32, device="cpu")
         out = self._out(plan, fitted)
-        plan.run(out, *fitted, steps, levels)
+        self._run(plan, out, *fitted, steps, levels)
         return levels, steps, out
 
-    def _kernel(self, along: tuple[int, ...], width: int, *loops: int) -> Callable[..., None]:
+    def _kernel(self, *walk: Any) -> Callable[..., None]:
         (images, channels, height, columns), (top, left) = self.shape, self._padding
         padded_line = self.padded[3] * channels
         placing = height, row_length(columns * channels), padded_line
         border = top * padded_line + left * channels
-        image_loop = (1, *[0] * len(along)) if images == 1 else ()  # which a plan leaves out
-        settings = self.zero, self._reach, *placing, border, along, width, *loops, *image_loop
-        return _round.given(self.term, *settings)
+        return _round.given(images > 1, self.zero, self._reach, *placing, border, *walk)
 
-    def _other_outputs(self) -> list[Tensor]:
-        steps = torch.empty(self.steps_shape, device="meta")
-        return [steps, torch.empty_strided(self.shape, self._strides, device="meta")]
+    def _other_results(self) -> list[Strides]:
+        return [(1, 0, 0, 0), self._strides]
 
 
 @kernel
 def _round(
-    term: Term, zero_level: Index, reach: Index, height: Index, line: Index, padded_line: Index,
-    border: Index, along: tuple[int, ...], width: Index, *rest: Any,
+    are_several: bool, zero_level: Index, reach: Index, height: Index, line: Index,
+    padded_line: Index, border: Index, *arguments: Any,
 ) -> None:  # fmt: skip
     """`border` bytes of padding come before an image's first line, and after its last."""
-    loops, tensors, zero = rest[: -len(along)], rest[-len(along) :], zero_level.as_float()
-    within, over_images = loops[: -len(along) - 1], loops[-len(along) - 1 :]
-    for image in rows_of(over_images, tensors):
+    walk, zero = Walk(*arguments), zero_level.as_float()
+    within = len(walk.loops) - are_several  # a single image has no loop
+    for image in rows_of(walk.loops[within:], walk.tensors):
         floats, *_, steps, levels = image
-        most = Total(width.code, Vector.by_bits_at_least)
-        for out, *operands in rows_of(within, image):
-            for at in width.lanes():
-                out[at] = value = evaluated(term, operands[:-2], along[1:-2], at)
+        most = Total(zero.code, Vector.by_bits_at_least)
+        for row in rows_of(walk.loops[:within], image):
+            out, values = row[0], walk.values(row)
+            for at in walk.width.lanes():
+                out[at] = value = values(at)
                 most.take(abs(value), at)
         steps[0] = step = most.of_all_lanes().at_least(TINY) / reach.as_float()
         per_step = 1 / step
         for at in border.lanes():
             levels[at] = (levels + border + (height - 1) * padded_line + line)[at] = zero
-        for row in height:
-            source, target = floats + row * line, levels + border + row * padded_line
+        for y in height:
+            source, target = floats + y * line, levels + border + y * padded_line
             for at in line.lanes():
                 target[at] = source[at] * per_step + zero
-        for row in height - 1:
+        for y in height - 1:
             for at in (padded_line - line).lanes():
-                (levels + border + row * padded_line + line)[at] = zero
+                (levels + border + y * padded_line + line)[at] = zero

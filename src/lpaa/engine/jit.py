@@ -143,13 +143,13 @@ class Total:
         code = self._code
         if at.mask is not None:
             term = Vector(code, code.select(at.mask, term.value, self._start))
-        code.store(self._join(self.by_lane(), term).value, self._slot)
+        code.store(self._join(self.so_far(), term).value, self._slot)
 
-    def by_lane(self) -> Vector:
+    def so_far(self) -> Vector:
         return Vector(self._code, self._code.load(self._slot))
 
     def of_all_lanes(self) -> Vector:
-        total = self.by_lane()
+        total = self.so_far()
         for level in reversed(LEVELS):  # whole registers first, which leaves one to shuffle
             total = self._join(total, total.swapped(level))
         return total
@@ -204,6 +204,12 @@ class Index:
         counter.add_incoming(code.add(counter, _INDEX(1)), code.block)
         code.branch(test)
         code.position_at_end(after)
+
+    def tiles(self, side: int) -> Iterator[tuple["Index", "Index", "Index"]]:
+        """Each tile's number, their count, and its start. The last overlaps its neighbour."""
+        count = (self + (side - 1)) // side
+        for number in count:
+            yield number, count, (number * side).within(self - (side - 1))
 
     def lanes(self) -> Iterator[Lanes]:
         """A loop over a row of this length, a vector at a time."""

@@ -75,6 +75,11 @@ class Layer:
         """Whether it multiplies each pixel by one matrix."""
         return self.is_pointwise and self.groups == 1
 
+    @property
+    def is_plain(self) -> bool:
+        """Whether it has no bias, groups or dilation."""
+        return self.bias is None and self.groups == 1 and self.dilation == (1, 1)
+
     def then(self, after: Affine) -> Self:
         weight = self._scaled(after.scale, first_axis=self.backward_to is None)
         return replace(self, weight=weight, bias=after.apply_to(self.bias))

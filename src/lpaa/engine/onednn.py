@@ -7,16 +7,17 @@ import torch
 from torch import Tensor
 from torch.fx import Graph, Node
 
+from lpaa.engine.batched import place_products
 from lpaa.engine.concatenation import join_in_place
-from lpaa.engine.copies import compile_copy, stack_in_place, transpose_product
-from lpaa.engine.elementwise import fuse_elementwise
+from lpaa.engine.copies import compile_copy
+from lpaa.engine.fusion import fuse_elementwise
 from lpaa.engine.graphs import apply_rules, substitute
 from lpaa.engine.group_norm import replace_group_norm
 from lpaa.engine.groups import fills_vectors, with_full_groups
 from lpaa.engine.layers import Layer, finish
 from lpaa.engine.lower import Kernel, Kernels
 from lpaa.engine.pooling import compile_pooling, mirror_average
-from lpaa.engine.rowwise import compile_rows
+from lpaa.engine.rowwise import as_row_formula
 from lpaa.engine.taps import by_taps
 from lpaa.engine.trace import value_of
 
@@ -53,12 +54,12 @@ class OneDNN(Kernels):
 
     def improve(self, graph: Graph) -> None:
         apply_rules(reversed(graph.nodes), join_in_place, mirror_average, replace_group_norm)
-        apply_rules(graph.nodes, stack_in_place)
-        compilers = compile_copy, fuse_elementwise, compile_rows, compile_pooling
-        apply_rules(reversed(graph.nodes), *compilers)
+        apply_rules(reversed(graph.nodes), as_row_formula)
+        if not self.widens:
+            apply_rules(reversed(graph.nodes), place_products)
+        apply_rules(reversed(graph.nodes), compile_copy, fuse_elementwise, compile_pooling)
         if self.widens:
             apply_rules(graph.nodes, _widen_batched_product)
-        apply_rules(graph.nodes, transpose_product)
 
 
 def _widened(kernel: Kernel) -> Kernel:

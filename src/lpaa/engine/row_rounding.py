@@ -1,17 +1,17 @@
 """Elementwise operations whose result leaves as bytes, ready for an integer product."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from lpaa.engine.elementwise import Elementwise, Term, evaluated, rows_of
+from lpaa.engine.elementwise import Elementwise, Strides
 from lpaa.engine.formulas import LONG_FORMULAS
-from lpaa.engine.jit import Index, Lanes, Pointer, Vector, kernel
+from lpaa.engine.jit import Index, Lanes, Vector, kernel
 from lpaa.engine.products import Product, row_strides
 from lpaa.engine.rounding import rotated, round_row
-from lpaa.engine.scratch import scratch
+from lpaa.engine.terms import Walk, has_any
 
 
 class RowRounding(Elementwise):
@@ -29,57 +29,50 @@ class RowRounding(Elementwise):
         *,
         keeps: bool = False,
     ) -> None:
-        super().__init__(source.term, source.shape, source.dtype, source.spare)
-        self.axis, self.product, self.steps_shape, self._keeps = axis, product, steps_shape, keeps
+        super().__init__(**source.settings(axis))
+        self._axis, self.product, self.steps_shape, self._keeps = axis, product, steps_shape, keeps
         self._levels = product.layout(steps_shape.numel(), source.shape[axis])
 
     def of(self, source: Elementwise, *, keeps: bool) -> "RowRounding":
-        return RowRounding(source, self.axis, self.product, self.steps_shape, keeps=keeps)
+        return RowRounding(source, self._axis, self.product, self.steps_shape, keeps=keeps)
 
     def __call__(self, *operands: Tensor) -> Any:
         plan, fitted = self._fit(operands)
         levels = torch.empty_strided(*self._levels, dtype=torch.uint8, device="cpu")
         steps = torch.empty(self.steps_shape, dtype=torch.float32, device="cpu")
         out = self._out(plan, fitted) if self._keeps else levels
-        plan.run(out, *fitted, steps, levels, scratch.floats(self.shape[self.axis]))
+        self._run(plan, out, *fitted, steps, levels)
         return levels, steps, out
 
-    def _kernel(self, *layout: Any) -> Callable[..., None]:
-        return _round.given(self.term, self._keeps, self.product.reach, *layout)
+    def _kernel(self, *walk: Any) -> Callable[..., None]:
+        is_long = has_any(self.term, LONG_FORMULAS)
+        return _round.given(is_long, self._keeps, self.product.reach, *walk)
 
-    def _other_outputs(self) -> list[Tensor]:
-        one_per_row = [1 if axis == self.axis else size for axis, size in enumerate(self.shape)]
-        return [
-            torch.empty_strided(shape, row_strides(shape, self.axis), device="meta")
-            for shape in (one_per_row, self.shape)
-        ]
-
-
-def _is_long(term: Term) -> bool:
-    return isinstance(term, tuple) and (term[0] in LONG_FORMULAS or any(map(_is_long, term[1:])))
+    def _other_results(self) -> list[Strides]:
+        levels = row_strides(self.shape, self._axis)
+        return [tuple(stride // self._width for stride in levels), levels]
 
 
 @kernel
-def _round(
-    term: Term, keeps: bool, reach: Index, along: tuple[int, ...], width: Index, *others: Any
-) -> None:
-    *rest, spare = others
+def _round(is_long: bool, keeps: bool, reach: Index, *arguments: Any) -> None:
+    walk = Walk(*arguments)
+    width, spare = walk.width, walk.spare
 
-    def one_row(out: Pointer, *tensors: Pointer) -> None:
-        *operands, steps, levels = tensors
+    def one_row(row: Sequence[Any]) -> None:
+        (out, *_, steps, levels), values = row, walk.values(row)
 
         def value(at: Lanes) -> Vector:
-            result = evaluated(term, operands, along[1:-2], at)
+            result = values(at)
             if keeps:
                 out[at] = result
             return result
 
         source = value
-        if _is_long(term):  # a CPU looks too few steps ahead to overlap it with the rotation
+        if is_long:  # a CPU looks too few steps ahead to overlap it with the rotation
             for at in width.lanes():
                 spare[at] = value(at)
             source = spare.__getitem__
         steps[0] = round_row(width, lambda at: rotated(source(at), at), levels, spare, reach)
 
-    for row in rows_of(rest[: -len(along)], rest[-len(along) :]):
-        one_row(*row)
+    for row in walk.rows():
+        one_row(row)

@@ -1,121 +1,120 @@
-"""Softmax and layer norm, each row in one compiled loop. PyTorch's are slow on short rows."""
+"""Softmax and layer norm as formulas, which first make a few passes over their row."""
 
+import operator
 from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
 from torch.fx import Node
 
 from lpaa.engine.formulas import exp
-from lpaa.engine.graphs import substitute
-from lpaa.engine.jit import FLOATS, LANES, Index, Lanes, Pointer, Vector, row_kernel
+from lpaa.engine.graphs import become, insert_before, is_movable, substitute
+from lpaa.engine.jit import FLOATS, Index, Lanes, Pointer, Total, Vector
 from lpaa.engine.trace import value_of
 
 aten = torch.ops.aten
 
+Row = Callable[[Lanes], Vector]
 
-def compile_rows(node: Node) -> bool:
-    """Replace a softmax or a layer norm over the last axis, or its backward pass."""
-    source = node.args[0] if node.target in _OPERATIONS else None
-    if not isinstance(source, Node) or node.kwargs:
+
+def _kept(values: Row, spare: Pointer) -> Row:
+    def value(at: Lanes) -> Vector:
+        spare[Lanes(at.start)] = result = values(at)
+        return result
+
+    return value
+
+
+def _means(width: Index, terms: Callable[[Lanes], tuple[Vector, Vector]]) -> list[Vector]:
+    totals = [Total(width.code, operator.add) for _ in range(2)]
+    for at in width.lanes():
+        for total, term in zip(totals, terms(at), strict=True):
+            total.take(term, at)
+    return [total.of_all_lanes() * (1 / width.as_float()) for total in totals]
+
+
+def _softmax(width: Index, spare: Pointer, x: Row) -> Row:
+    top = width.fold(_kept(x, spare), Vector.at_least, -torch.inf)
+    share = 1 / width.fold(_kept(lambda at: exp(spare[Lanes(at.start)] - top), spare))
+    return lambda at: spare[Lanes(at.start)] * share
+
+
+def _softmax_backward(width: Index, spare: Pointer, gradient: Row, result: Row) -> Row:
+    overlap = width.fold(lambda at: _kept(gradient, spare)(at) * result(at))
+    return lambda at: result(at) * (spare[Lanes(at.start)] - overlap)
+
+
+def _standardise(width: Index, spare: Pointer, x: Row, eps: Row) -> Row:
+    share = 1 / width.as_float()
+    mean = width.fold(_kept(x, spare)) * share
+
+    def centred(at: Lanes) -> Vector:
+        return spare[Lanes(at.start)] - mean
+
+    variance = width.fold(lambda at: centred(at) * centred(at)) * share
+    scale = 1 / (variance + eps(Lanes(width))).sqrt()
+    return lambda at: centred(at) * scale
+
+
+def _standardise_backward(width: Index, spare: Pointer, gradient: Row, x: Row, eps: Row) -> Row:
+    """It takes the row's statistics again, in passes that it must make anyway."""
+    level, mean = _means(width, lambda at: (_kept(gradient, spare)(at), x(at)))
+
+    def moments(at: Lanes) -> tuple[Vector, Vector]:
+        centred = x(at) - mean
+        return centred * centred, centred * spare[Lanes(at.start)]
+
+    variance, overlap = _means(width, moments)
+    precision = 1 / (variance + eps(Lanes(width)))
+    scale, slope = precision.sqrt(), overlap * precision
+    return lambda at: (spare[Lanes(at.start)] - level - (x(at) - mean) * slope) * scale
+
+
+ROW_FORMULAS = _softmax, _softmax_backward, _standardise, _standardise_backward
+"""Each takes the row's width, a spare row that is its own, and its terms."""
+
+
+def as_row_formula(node: Node) -> bool:
+    """Name a softmax or a layer norm over the last axis, or its backward pass.
+
+    Offer nodes from the end, and then fuse them: these formulas run only in a compiled pass.
+    """
+    arguments: tuple[Any, ...] = node.args
+    if node.target is aten._softmax.default and _is_over_rows(node, arguments[1]):
+        substitute(node, _softmax, arguments[0])
+    elif node.target is aten._softmax_backward_data.default and _is_over_rows(node, arguments[2]):
+        substitute(node, _softmax_backward, *arguments[:2])
+    elif node.target is aten.native_layer_norm.default and (out := _result(node, arguments[1])):
+        x, _, weight, bias, eps = arguments
+        last = _weighted(out, insert_before(out, _standardise, x, eps), weight)
+        become(out, last if bias is None else insert_before(out, aten.add.Tensor, last, bias))
+    elif node.target is aten.native_layer_norm_backward.default and (
+        out := _result(node, arguments[2])
+    ):
+        gradient, x, _, norm, _, weight, *_ = arguments
+        while norm.target is not aten.native_layer_norm.default:  # from its means
+            norm = norm.all_input_nodes[0]
+        substitute(out, _standardise_backward, _weighted(out, gradient, weight), x, norm.args[-1])
+    else:
         return False
-    first, (operation, position) = value_of(source), _OPERATIONS[node.target]
-    # A softmax names its axis, and a layer norm the sizes of its axes.
-    is_last = node.args[position] in (-1, len(first.shape) - 1, list(first.shape[-1:]))
-    if not (is_last and first.dtype in FLOATS and first.shape.numel() > 1):
-        return False
-    # The loop gives no gradient for weights that vary.
-    if operation is _layer_norm_backward and node.args[-1] != [True, False, False]:
-        return False
-    substitute(node, operation, *node.args)
     return True
 
 
-def _by_rows(loop: Callable[..., None], first: Tensor, *others: Any) -> Tensor:
-    first = first.contiguous()
-    # Part of a vector is slow to store, so a softmax's rows run over, each into the next.
-    out, width = first.new_empty(first.numel() + LANES)[:-LANES].view_as(first), first.shape[-1]
-    dense = [each.contiguous() if isinstance(each, Tensor) else each for each in others]
-    loop(first.numel() // width, width, out, first, *dense)
-    return out
+def _is_over_rows(node: Node, over: int | list[int]) -> bool:
+    """A softmax names its axis, and a layer norm the sizes of its axes."""
+    if node.kwargs or not isinstance(source := node.args[0], Node):
+        return False
+    shape, dtype = value_of(source).shape, value_of(source).dtype
+    is_last = over in (-1, len(shape) - 1, list(shape[-1:]))
+    return is_last and dtype in FLOATS and shape[-1:] > (1,) and shape.numel() > 0
 
 
-def _softmax(x: Tensor, *_: Any) -> Tensor:
-    return _by_rows(_softmax_row, x)
+def _result(norm: Node, over: list[int]) -> Node | None:
+    """Its first, if nothing reads its statistics or its weights' gradients."""
+    result, *others = norm.users
+    is_alone = not others and result.args[1] == 0 and is_movable(result)
+    return result if is_alone and _is_over_rows(norm, over) else None
 
 
-@row_kernel
-def _softmax_row(row: Index, width: Index, out: Pointer, x: Pointer) -> None:
-    out, x = out + row * width, x + row * width
-    top = width.fold(x.__getitem__, Vector.at_least, -torch.inf)
-
-    def weight(at: Lanes) -> Vector:
-        out[Lanes(at.start)] = value = exp(x[at] - top)
-        return value
-
-    share = 1 / width.fold(weight)
-    for at in width.lanes():
-        out[Lanes(at.start)] *= share
-
-
-def _softmax_backward(gradient: Tensor, result: Tensor, *_: Any) -> Tensor:
-    return _by_rows(_softmax_backward_row, gradient, result)
-
-
-@row_kernel
-def _softmax_backward_row(row: Index, width: Index, *tensors: Pointer) -> None:
-    out, gradient, result = (each + row * width for each in tensors)
-    overlap = width.fold(lambda at: gradient[at] * result[at])
-    for at in width.lanes():
-        out[Lanes(at.start)] = result[at] * (gradient[at] - overlap)
-
-
-def _layer_norm(x: Tensor, _: Any, weight: Any, bias: Any, eps: float) -> tuple[Tensor, ...]:
-    means, scales = (x.new_empty(*x.shape[:-1], 1) for _ in range(2))
-    return _by_rows(_layer_norm_row, x, means, scales, weight, bias, eps), means, scales
-
-
-@row_kernel
-def _layer_norm_row(
-    row: Index, width: Index, out: Pointer, x: Pointer, means: Pointer, scales: Pointer,
-    weight: Pointer | None, bias: Pointer | None, eps: float,
-) -> None:  # fmt: skip
-    out, x, share = out + row * width, x + row * width, 1 / width.as_float()
-    means[row] = mean = width.fold(x.__getitem__) * share
-    variance = width.fold(lambda at: (x[at] - mean) * (x[at] - mean)) * share
-    scales[row] = scale = 1 / (variance + eps).sqrt()
-    for at in width.lanes():
-        scaled = (x[at] - mean) * (scale * weight[at] if weight else scale)
-        out[at] = scaled + bias[at] if bias else scaled
-
-
-def _layer_norm_backward(gradient: Tensor, x: Tensor, _: Any, *rest: Any) -> tuple[Tensor]:
-    means, scales, weight, _, _ = rest
-    return (_by_rows(_layer_norm_backward_row, gradient, x, means, scales, weight),)
-
-
-@row_kernel
-def _layer_norm_backward_row(
-    row: Index, width: Index, out: Pointer, gradient: Pointer, x: Pointer, means: Pointer,
-    scales: Pointer, weight: Pointer | None,
-) -> None:  # fmt: skip
-    out, gradient, x = (each + row * width for each in (out, gradient, x))
-    mean, scale, share = means[row], scales[row], 1 / width.as_float()
-
-    def weighted(at: Lanes) -> Vector:
-        return gradient[at] * weight[at] if weight else gradient[at]
-
-    level = width.fold(weighted) * share
-    slope = width.fold(lambda at: weighted(at) * (x[at] - mean)) * scale * scale * share
-    for at in width.lanes():
-        out[at] = (weighted(at) - level - (x[at] - mean) * slope) * scale
-
-
-_OPERATIONS: dict[Any, tuple[Callable[..., Any], int]] = {
-    aten._softmax.default: (_softmax, 1),
-    aten._softmax_backward_data.default: (_softmax_backward, 2),
-    aten.native_layer_norm.default: (_layer_norm, 1),
-    aten.native_layer_norm_backward.default: (_layer_norm_backward, 2),
-}
-"""Each one's replacement, and which of its arguments says what it runs over."""
+def _weighted(reader: Node, x: Node, weight: Any) -> Node:
+    return x if weight is None else insert_before(reader, aten.mul.Tensor, x, weight)

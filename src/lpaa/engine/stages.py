@@ -5,16 +5,19 @@ The first and the last then share a pass over memory with the elementwise operat
 
 import operator
 from dataclasses import replace
+from typing import cast
 
 import torch
 from torch.fx import Node
 
+from lpaa.engine.copies import has_vectors
 from lpaa.engine.elementwise import Elementwise
 from lpaa.engine.formulas import FORMULAS
-from lpaa.engine.graphs import RESHAPES, insert_before, is_movable, substitute
+from lpaa.engine.graphs import RESHAPES, become, insert_before, is_movable, substitute
 from lpaa.engine.image_rounding import ImageRounding
 from lpaa.engine.layers import Layer
-from lpaa.engine.products import Product
+from lpaa.engine.products import Product, row_strides
+from lpaa.engine.routes import MOVES
 from lpaa.engine.row_rounding import RowRounding
 from lpaa.engine.signs import is_never_negative
 from lpaa.engine.taps import Deliver
@@ -85,6 +88,12 @@ def _as_it_is(source: Node) -> Elementwise:
 def _rounded(
     reader: Node, rounding: RowRounding | ImageRounding, source: Node, shape: torch.Size
 ) -> tuple[Node, Node]:
+    value, axis = value_of(source), cast(int, rounding.axis)
+    if source.target in MOVES and has_vectors(value, axis):
+        # Fusion makes this copy a pass through the moves, and the rounding then joins that.
+        like = {"shape": value.shape, "dtype": value.dtype}
+        strides = row_strides(value.shape, axis)
+        source = insert_before(reader, aten.clone.default, source, strides=strides, **like)
     both = insert_before(reader, rounding, source)
     levels = insert_before(reader, operator.getitem, both, 0, shape=shape)
     return levels, insert_before(
@@ -104,9 +113,7 @@ def _scale(last: Node, layer: Layer, sums: Node, steps: Node) -> None:
     if not layer.relu and all(each.target in FORMULAS and is_movable(each) for each in last.users):
         for reader in list(last.users)[1:]:
             reader.replace_input_with(last, scaled())
-    result = scaled()
-    substitute(last, result.target, *result.args)  # type: ignore[arg-type]
-    last.graph.erase_node(result)
+    become(last, scaled())
 
 
 def _keeps_rows(node: Node) -> bool:
@@ -123,6 +130,8 @@ def fuse_rounding(node: Node) -> bool:
         return False
     source = node.all_input_nodes[0]
     if type(source.target) is not Elementwise or not is_movable(source):
+        return False
+    if source.target.axis not in (None, rounding.axis):
         return False
     fused = rounding.of(source.target, keeps=len(source.users) > 1)
     both = insert_before(source, fused, *source.args)

@@ -16,8 +16,7 @@ Deliver = Callable[..., Tensor]
 
 def by_taps(layer: Layer) -> tuple[Layer, Deliver] | None:
     """One 1 × 1 convolution gives what each pixel sends through each tap. A loop delivers it."""
-    is_plain = layer.bias is None and layer.groups == 1 and layer.dilation == (1, 1)
-    if layer.backward_to is None or not is_plain:
+    if layer.backward_to is None or not layer.is_plain:
         return None
     (_, channels, tall, wide), (height, width) = layer.weight.shape, layer.backward_to
     (down, across), (top, left), line = layer.stride, layer.padding, width * channels

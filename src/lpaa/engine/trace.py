@@ -41,6 +41,12 @@ class Value:
     dtype: torch.dtype
     memory: Memory
 
+    @property
+    def inner_axis(self) -> int:
+        """The one along which values lie closest. There must be several values."""
+        axes = (axis for axis, size in enumerate(self.shape) if size > 1)
+        return min(axes, key=self.strides.__getitem__)
+
 
 def value_of(node: Node) -> Value:
     return node.meta["value"]

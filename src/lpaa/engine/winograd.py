@@ -6,7 +6,7 @@ are a row of channels, which is rounded with a step of its own and multiplied by
 """
 
 import operator
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property, reduce
 
@@ -54,12 +54,6 @@ class Tiling:
 
     def count(self, height: int, width: int) -> int:
         return -(-height // self.writes) * -(-width // self.writes)
-
-    def starts(self, size: Index) -> Iterator[tuple[Index, Index, Index]]:
-        """Each tile's number, their count, and its first pixel. The last overlaps its neighbour."""
-        count = (size + (self.writes - 1)) // self.writes
-        for number in count:
-            yield number, count, (number * self.writes).within(size - (self.writes - 1))
 
 
 # The usual 0, ±1, ±2 would make rounding errors half as large again.
@@ -132,7 +126,7 @@ def _enter(
     for at in (padded * channels).lanes():
         line[at] = reach.as_float() * 0
     for image in images:
-        for down, downs, first in tiling.starts(height + 2 * top - 2):
+        for down, downs, first in (height + 2 * top - 2).tiles(tiling.writes):
             ys = [first + tap - top for tap in range(side)]
             rows = [x + (image * height + y.within(height)) * length for y in ys]
             present = [y.is_within(height).as_float() for y in ys]
@@ -140,7 +134,7 @@ def _enter(
                 shares = [entering[point * side + tap] * each for tap, each in enumerate(present)]
                 for at in length.lanes():
                     inside[at] = rotated(_mixture(shares, rows)(at), at)
-                for across, acrosses, start in tiling.starts(padded - 2):
+                for across, acrosses, start in (padded - 2).tiles(tiling.writes):
                     tile = (image * downs + down) * acrosses + across
                     pixels = [line + (start + tap) * channels for tap in range(side)]
                     for other, factors in enumerate(tiling.entering.tolist()):
@@ -175,8 +169,8 @@ def _leave(
                 pixels[in_line] = total.at_least(0) if relu else total
 
     for image in images:
-        for row, rows, top in tiling.starts(height):
-            for column, columns, left in tiling.starts(width):
+        for row, rows, top in height.tiles(tiling.writes):
+            for column, columns, left in width.tiles(tiling.writes):
                 tile = (image * rows + row) * columns + column
                 for point in images.constant(side):
                     along((tile * side + point) * side, spare + point * length)
