@@ -88,20 +88,21 @@ def test_integers_are_close(name, vnni, monkeypatch):
 @pytest.mark.parametrize(
     ("shares", "taken"),
     [
-        ({3: [0.9, 0.86, 0.85]}, "int8"),
-        ({3: [0.9, 0.84, 0.8]}, "int8-late"),
-        ({3: [1, 1, 0.1], 6: [1, 1, 0.1, 1, 1, 0.86]}, "int8"),
-        ({3: [1, 1, 0.84], 6: [1, 0.84, 1, 1, 1, 0.84]}, "int8-late"),
-        ({3: [1, 1, math.nan]}, "fp32"),
+        ([0.87, 0.86, 0.85], "int8"),
+        ([0.84, 0.84, 0.83], "int8-late"),
+        ([1, 1, 0.1, *[0.85] * 8, 0.1], "int8"),
+        ([1, 1, 0.84, 1, 0.84, 0.84], "int8-late"),
+        ([0.97, 0.94, 0.86, *[1] * 6, 0.7, 0.3, math.nan], "int8-late"),
+        ([1, 1, math.nan], "int8-late"),
     ],
 )
-def test_int8_must_agree_at_all_three_images_or_seven_of_nine(shares, taken, monkeypatch):
-    monkeypatch.setattr(
-        "lpaa.engine.fast.agreement", lambda found, _: torch.tensor(shares[len(found)])
-    )
+def test_int8_must_agree_alike_at_three_images_or_else_at_ten_of_twelve(shares, taken, monkeypatch):
+    turns = [*torch.tensor(shares, dtype=torch.float64).split(3), torch.ones(3)]
+    monkeypatch.setattr("lpaa.engine.check.agreement", lambda *_: turns.pop(0))
     model, batch = small_net(dtype=torch.float32), small_batch(dtype=torch.float32)
 
     assert lpaa.FGSM().run(model, *batch, precision="int8").precision == taken
+    assert len(turns) == (taken == "int8")  # no image more or fewer; the last turn is int8-late's
 
 
 @needs_x86

@@ -19,7 +19,7 @@ class Cache:
     fingerprint: Hashable
     programs: OrderedDict[Hashable, Any] = field(default_factory=OrderedDict)
     """Least recently used first. A program that could not be built is its reason, as text."""
-    gradients: dict[Hashable, Tensor] = field(default_factory=dict)
+    gradients: dict[Hashable, dict[int, Tensor]] = field(default_factory=dict)
     """The models' own, at the probe images."""
 
 

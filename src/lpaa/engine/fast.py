@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from lpaa.engine.attention import UnfusedAttention
 from lpaa.engine.cache import Cache
 from lpaa.engine.callers_model import private_copy
+from lpaa.engine.check import check
 from lpaa.engine.concatenation import GrowingConcatenation
 from lpaa.engine.cuda import Replay
 from lpaa.engine.lower import lower, mark_opening
@@ -32,7 +33,6 @@ Runnable = Callable[[Tensor, Tensor], list[Tensor]]
 
 # Each holds its own weights and, on a GPU, its working memory.
 _PROGRAMS_KEPT = 4
-_MORE_PROBES = 6
 
 
 class Core(NamedTuple):
@@ -146,35 +146,9 @@ class Fast:
             opening = PATHS["fused"].kernels(device, backward=False)
         lower(graph, forward, backward, self._workers if device.type == "cpu" else None, opening)
         program = Replay(Program(graph), *example) if device.type == "cuda" else Program(graph)
-        self._check(program, rows, probes[1:])
+        known = self._cache.gradients.setdefault((self._objective, like.shape[1:]), {})
+        check(self._path, partial(self._run, program, rows), self._exact, probes[1:], known)
         return program
-
-    def _check(self, program: Runnable, rows: int, probes: Tensor) -> None:
-        """Compare with the model itself, on images that the trace did not see."""
-        least, shares = self._path.least_agreement, self._agreements(program, rows, probes)
-        counted = partial(torch.quantile, q=self._path.quantile, interpolation="lower")
-        if counted(shares) < least <= shares.median():  # a single image may be chance
-            more = probe_images(probes.shape[1:], _MORE_PROBES, seed=1).to(probes.device)
-            shares = torch.cat([shares, self._agreements(program, rows, more)])
-        if not (share := counted(shares)) >= least:
-            raise Unsupported(
-                f"its gradient agrees {share:.1%} with the model's own, and needs {least:.0%}"
-            )
-
-    def _agreements(self, program: Runnable, rows: int, probes: Tensor) -> Tensor:
-        labels = torch.arange(1, len(probes) + 1, device=probes.device) % 2
-        key = self._objective, probes.shape
-        if key not in self._cache.gradients:
-            singly = map(self._exact, probes.split(1), labels.split(1))  # memory may be short
-            self._cache.gradients[key] = torch.cat([each.gradient for each in singly])
-        found = self._run(program, rows, probes, labels).gradient
-        return agreement(found, self._cache.gradients[key])
-
-
-def agreement(first: Tensor, second: Tensor) -> Tensor:
-    """Per image, the cosine of two gradients of one size, and less if their sizes differ."""
-    first, second = (each.flatten(1).cpu().double() for each in (first, second))
-    return 2 * (first * second).sum(1) / (first.square() + second.square()).sum(1)
 
 
 def _tiled(tensor: Tensor, rows: int) -> Tensor:

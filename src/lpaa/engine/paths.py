@@ -25,8 +25,8 @@ class Path:
     least_agreement: float
     """With the model's own gradient. Below it, the engine takes the fallback."""
     fallback: str = EXACT
-    quantile: float = 0.5
-    """Which test image counts. At some, any rounding turns a transformer's gradient."""
+    is_strict: bool = False
+    """Whether it must agree at nearly every test image, and not only at the median one."""
     integer_forward: bool = False
     integer_backward: bool = False
     float_share: float = 0
@@ -69,7 +69,7 @@ PATHS = {
             integer_forward=True, integer_backward=True, float_share=0.3,
         ),
         Path(
-            "int8", torch.float32, 0.85, "int8-late", quantile=0.25,
+            "int8", torch.float32, 0.85, "int8-late", is_strict=True,
             integer_forward=True, integer_backward=True,
         ),
     )
