@@ -92,7 +92,8 @@ def test_integers_are_close(name, vnni, monkeypatch):
         ([0.84, 0.84, 0.83], "int8-late"),
         ([1, 1, 0.1, *[0.85] * 8, 0.1], "int8"),
         ([1, 1, 0.84, 1, 0.84, 0.84], "int8-late"),
-        ([0.97, 0.94, 0.86, *[1] * 6, 0.7, 0.3, math.nan], "int8-late"),
+        ([0.97, 0.94, 0.86, *[1] * 6, 0.7, 0.3, 0.8], "int8-late"),
+        ([0.97, 0.94, 0.86, *[1] * 8, math.nan], "int8-late"),
         ([1, 1, math.nan], "int8-late"),
     ],
 )
@@ -285,6 +286,37 @@ class WritesThroughViews(nn.Module):
 def test_writes_in_place_and_through_views_survive_the_rewrite():
     with seeded(0):
         assert errors(WritesThroughViews(), "fused", (3, 8, 8)).max() < 1e-5
+
+
+class ComputesItsGain(nn.Module):
+    """As SwinV2 computes its position bias, with a ReLU in place."""
+
+    def __init__(self, writes):
+        super().__init__()
+        self.layer, self.writes = nn.Conv2d(3, 5, 1), writes
+        self.register_buffer("table", torch.tensor([-1, 0.5, 1, 1.5, 2]))
+
+    def forward(self, images):
+        gain = (self.table[:] if self.writes == "to a buffer" else self.table * 2).relu_()
+        logits = self.layer(images).tanh().mean((2, 3)) * gain
+        if self.writes == "after a use":
+            gain += 0.01
+        return logits * gain
+
+
+@pytest.mark.parametrize(
+    ("writes", "taken"),
+    [("before any use", "fused"), ("after a use", "fp32"), ("to a buffer", "fp32")],
+)
+def test_a_constant_may_be_computed_in_place_until_it_is_used(writes, taken):
+    with seeded(0):
+        model, (images, labels) = ComputesItsGain(writes), small_batch(dtype=torch.float32)
+    engine = Engine(model, lpaa.Objective(), images.shape[1:], workload=0, precision="fused")
+
+    found = engine.evaluate(images, labels).gradient
+
+    assert engine.precision == taken
+    torch.testing.assert_close(found, gradient(model, images, labels), rtol=1e-4, atol=1e-8)
 
 
 class Tiles(nn.Module):

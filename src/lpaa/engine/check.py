@@ -33,8 +33,10 @@ def check(
         for turn, some in enumerate(more, 1):
             if (shares < least).sum() <= _MOST_MISSES:
                 shares = torch.cat([shares, agreements(turn, some.to(images.device))])
-        share = shares.nan_to_num().sort().values[_MOST_MISSES]
-    if not share >= least:
+        share = shares.sort().values[_MOST_MISSES]
+    if shares.isnan().any():
+        raise Unsupported("its gradient, or the model's own, is zero or not a number")
+    if share < least:
         raise Unsupported(
             f"its gradient agrees {share:.1%} with the model's own, and needs {least:.0%}"
         )

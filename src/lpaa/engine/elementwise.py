@@ -57,7 +57,8 @@ class Elementwise:
         self._plans: dict[tuple[Strides, ...], _Plan] = {}
         self._width = 0 if self.axis is None else self.shape[self.axis]
         self._has_row_formula = has_any(self.term, ROW_FORMULAS)
-        # Part of a vector is slow to store, so a softmax's rows run over, each into the next.
+        # Part of a vector is slow to store, so a softmax's rows run over, each into the next,
+        # which is written later.
         self._runs_over = self._has_row_formula and self._width % LANES > 0
 
     def settings(self, axis: int) -> dict[str, Any]:
@@ -80,11 +81,11 @@ class Elementwise:
         return plan, fitted
 
     def _out(self, plan: _Plan, fitted: list[Tensor]) -> Tensor:
+        if plan.in_place:
+            return fitted[self.spare or 0]
         if self._runs_over:
             room = torch.empty(self.shape.numel() + LANES, dtype=self.dtype, device="cpu")
             return room.as_strided(self.shape, plan.strides)
-        if plan.in_place:
-            return fitted[self.spare or 0]
         return torch.empty_strided(self.shape, plan.strides, dtype=self.dtype, device="cpu")
 
     def _run(self, plan: _Plan, *tensors: Tensor) -> None:
@@ -116,9 +117,8 @@ class Elementwise:
             else:
                 loops.append([self.shape[axis], *steps])
         (width, *_), *outer = loops
-        in_place = self.spare is not None and all(
-            readings[self.spare].strides[axis] == strides[axis] for axis in axes
-        )
+        spare = None if self.spare is None or self._runs_over else readings[self.spare].strides
+        in_place = spare is not None and all(spare[axis] == strides[axis] for axis in axes)
         run = self._kernel(
             self.term,
             tuple(each.along for each in readings),

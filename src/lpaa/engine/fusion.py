@@ -64,7 +64,7 @@ class _Fusion:
         return None
 
     def _has_room_for(self, node: Node, route: Route) -> bool:
-        has_rows = route.keeps_rows and route.axis == len(route.shape) - 1
+        has_rows = route.has_whole_rows and route.axis == len(route.shape) - 1
         return node.target not in ROW_FORMULAS or (has_rows and not self.has_row_formula)
 
     def _formula(self, node: Node, route: Route) -> Term:

@@ -17,6 +17,8 @@ from lpaa.engine.terms import Walk, rows_of
 class ImageRounding(Elementwise):
     """Gives a term's images as padded bytes, each one's step, and the floats."""
 
+    axis: int
+
     def __init__(self, source: Elementwise, padding: Pair, *, is_signed: bool) -> None:
         super().__init__(**source.settings(axis=1))
         self._padding, self._is_signed = padding, is_signed

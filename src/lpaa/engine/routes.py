@@ -30,8 +30,9 @@ class Route:
     shape: torch.Size
     axis: int
     moves: tuple[Move, ...] = ()
-    """For a tensor with one number per vector."""
-    keeps_rows: bool = True
+    """They are replayed on a table of where each vector starts."""
+    has_whole_rows: bool = True
+    """Whether each of the result's rows is one of this tensor's."""
 
     def back_through(self, node: Node) -> tuple[Node, "Route"] | None:
         """The node's source and the route from there, if it moves whole vectors."""
@@ -40,13 +41,15 @@ class Route:
         is_move = mover.target is aten.unbind.int if is_piece else mover.target in MOVES
         if not is_move or self.shape[self.axis] < LANES:
             return None
+        if is_piece and value_of(node).strides[self.axis] > 1:
+            return None  # each piece's reader would copy all the pieces into rows
         (source,) = mover.all_input_nodes
         shape = value_of(source).shape
         if (step := self._step(mover, shape, *node.args[1:])) is None:
             return None
         axis, move = step
-        keeps_rows = self.keeps_rows and shape[axis] == self.shape[self.axis]
-        return source, Route(shape, axis, (move, *self.moves), keeps_rows)
+        has_whole_rows = self.has_whole_rows and shape[axis] == self.shape[self.axis]
+        return source, Route(shape, axis, (move, *self.moves), has_whole_rows)
 
     def _step(self, mover: Node, source: torch.Size, *args: Any) -> tuple[int, Move] | None:
         axes = range(len(source))

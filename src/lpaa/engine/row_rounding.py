@@ -20,6 +20,8 @@ class RowRounding(Elementwise):
     The steps have `steps_shape`, in the order of the rows.
     """
 
+    axis: int
+
     def __init__(
         self,
         source: Elementwise,
@@ -30,11 +32,11 @@ class RowRounding(Elementwise):
         keeps: bool = False,
     ) -> None:
         super().__init__(**source.settings(axis))
-        self._axis, self.product, self.steps_shape, self._keeps = axis, product, steps_shape, keeps
+        self.product, self.steps_shape, self._keeps = product, steps_shape, keeps
         self._levels = product.layout(steps_shape.numel(), source.shape[axis])
 
     def of(self, source: Elementwise, *, keeps: bool) -> "RowRounding":
-        return RowRounding(source, self._axis, self.product, self.steps_shape, keeps=keeps)
+        return RowRounding(source, self.axis, self.product, self.steps_shape, keeps=keeps)
 
     def __call__(self, *operands: Tensor) -> Any:
         plan, fitted = self._fit(operands)
@@ -49,7 +51,7 @@ class RowRounding(Elementwise):
         return _round.given(is_long, self._keeps, self.product.reach, *walk)
 
     def _other_results(self) -> list[Strides]:
-        levels = row_strides(self.shape, self._axis)
+        levels = row_strides(self.shape, self.axis)
         return [tuple(stride // self._width for stride in levels), levels]
 
 

@@ -71,7 +71,9 @@ def _standardise_backward(width: Index, spare: Pointer, gradient: Row, x: Row, e
 
 
 ROW_FORMULAS = _softmax, _softmax_backward, _standardise, _standardise_backward
-"""Each takes the row's width, a spare row that is its own, and its terms."""
+"""Each takes the row's width, a spare row, and its terms.
+
+A result reads only its own vector of the spare row, so a rounding may then write there."""
 
 
 def as_row_formula(node: Node) -> bool:

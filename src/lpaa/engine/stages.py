@@ -5,7 +5,6 @@ The first and the last then share a pass over memory with the elementwise operat
 
 import operator
 from dataclasses import replace
-from typing import cast
 
 import torch
 from torch.fx import Node
@@ -88,7 +87,7 @@ def _as_it_is(source: Node) -> Elementwise:
 def _rounded(
     reader: Node, rounding: RowRounding | ImageRounding, source: Node, shape: torch.Size
 ) -> tuple[Node, Node]:
-    value, axis = value_of(source), cast(int, rounding.axis)
+    value, axis = value_of(source), rounding.axis
     if source.target in MOVES and has_vectors(value, axis):
         # Fusion makes this copy a pass through the moves, and the rounding then joins that.
         like = {"shape": value.shape, "dtype": value.dtype}

@@ -89,6 +89,8 @@ class _Recorder(TorchDispatchMode):
         super().__init__()
         self.graph = Graph()
         self._bindings = WeakTensorKeyDictionary()
+        self._unread: set[int] = set()
+        """The addresses of constants that were computed here, and that no node has read yet."""
 
     def bind(self, tensor: Tensor, node: Node, memory: Memory) -> None:
         node.meta["value"] = Value(tensor.shape, tensor.stride(), tensor.dtype, memory)
@@ -104,11 +106,15 @@ class _Recorder(TorchDispatchMode):
         kwargs = kwargs or {}
         tensors = _tensors_in((args, kwargs))
         varying = [tensor for tensor in tensors if self.varies(tensor)]
-        if func._schema.is_mutable and not all(map(self.varies, _written(func, args, kwargs))):
-            raise Unsupported(f"{func} writes to a weight or buffer")
+        is_constant, addresses = bool(tensors) and not varying, set(map(_address, tensors))
+        for each in _written(func, args, kwargs) if func._schema.is_mutable else ():
+            if not (_address(each) in self._unread if is_constant else self.varies(each)):
+                raise Unsupported(f"{func} writes to a weight or buffer")
         result = func(*args, **kwargs)
-        if tensors and not varying:
+        if is_constant:
+            self._unread |= set(map(_address, _tensors_in(result))) - addresses
             return result
+        self._unread -= addresses
         if func in _ALIASES:
             self._bindings[result] = self._bindings[args[0]]
         elif _steers_python(func, varying):
@@ -168,8 +174,12 @@ def _written(func: Any, args: Any, kwargs: Any) -> list[Tensor]:
     return _tensors_in([given.get(name) for name in names])
 
 
+def _address(tensor: Tensor) -> int:
+    return tensor.untyped_storage().data_ptr() if tensor.layout == torch.strided else 0
+
+
 def _overlap(first: Tensor, second: Tensor) -> bool:
-    return first.untyped_storage().data_ptr() == second.untyped_storage().data_ptr() != 0
+    return _address(first) == _address(second) != 0
 
 
 def _pure_twin(func: Any, args: Any) -> Any:
