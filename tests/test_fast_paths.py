@@ -298,7 +298,7 @@ class ComputesItsGain(nn.Module):
 
     def forward(self, images):
         gain = (self.table[:] if self.writes == "to a buffer" else self.table * 2).relu_()
-        logits = self.layer(images).tanh().mean((2, 3)) * gain
+        logits = self.layer(images).tanh().mean((2, 3)) + gain
         if self.writes == "after a use":
             gain += 0.01
         return logits * gain
