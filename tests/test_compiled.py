@@ -51,6 +51,7 @@ def compare(function, *inputs, replaces=(), **tolerance):
 
 
 def drawn(*shape):
+    """By NumPy, so that a traced function may draw its constants."""
     return torch.from_numpy(np.random.default_rng(0).standard_normal(shape, np.float32))
 
 

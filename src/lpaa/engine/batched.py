@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from lpaa.engine.graphs import RESHAPES, is_movable, sole_source, substitute
+from lpaa.engine.graphs import RESHAPES, is_read_once, sole_source, substitute
 from lpaa.engine.jit import FLOATS
 from lpaa.engine.trace import value_of
 
@@ -31,7 +31,7 @@ def place_products(node: Node) -> bool:
     pieces: Any = [node]
     if node.target is aten.stack.default and len(node.args) == 1:
         pieces = node.args[0]
-        if not all(isinstance(each, Node) and _is_only_in(pieces, each) for each in pieces):
+        if not all(isinstance(each, Node) and is_read_once(each, pieces) for each in pieces):
             return False
     elif node.target is not aten.transpose.int:
         return False
@@ -42,11 +42,6 @@ def place_products(node: Node) -> bool:
     factors = [factor for each in nodes for factor in each.args]
     substitute(node, partial(_placed, value_of(node).shape, products), *factors)
     return True
-
-
-def _is_only_in(pieces: list[Any], piece: Node) -> bool:
-    is_once = sum(each is piece for each in pieces) == 1
-    return is_once and len(piece.users) == 1 and is_movable(piece)
 
 
 def _product_behind(node: Node) -> tuple[_Product, Node] | None:

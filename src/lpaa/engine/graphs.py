@@ -28,9 +28,13 @@ def apply_rules(nodes: Iterable[Node], *rules: Callable[[Node], object]) -> None
 def sole_source(node: Node, position: int = 0) -> Node | None:
     """The node's argument, if nothing else reads it and it may be merged into this one."""
     source = node.args[position] if position < len(node.args) else None
-    if isinstance(source, Node) and len(source.users) == 1 and is_movable(source):
-        return source if sum(each is source for each in node.args) == 1 else None
-    return None
+    return source if isinstance(source, Node) and is_read_once(source, node.args) else None
+
+
+def is_read_once(source: Node, arguments: Iterable[Any]) -> bool:
+    """Whether it is movable, has one reader, and stands once among these arguments of that."""
+    is_once = sum(each is source for each in arguments) == 1
+    return is_once and len(source.users) == 1 and is_movable(source)
 
 
 def substitute(node: Node, operation: Callable[..., Any], *args: Any) -> None:

@@ -17,8 +17,7 @@ from lpaa.engine.trace import value_of
 aten = torch.ops.aten
 
 COPIES = aten.clone.default, aten.roll.default
-_PERMUTATIONS = aten.permute.default, aten.transpose.int
-MOVES = *COPIES, *_PERMUTATIONS, *RESHAPES
+MOVES = *COPIES, *RESHAPES, aten.permute.default, aten.transpose.int
 
 Move = Callable[[Tensor], Tensor]
 
@@ -74,18 +73,18 @@ class Route:
         for axis, size in enumerate(source):
             fits = size == width or size % LANES == width % LANES == 0
             if fits and source[axis + 1 :].numel() == after:
-                return axis, methodcaller("reshape", in_vectors(self.shape, self.axis))
+                return axis, methodcaller("reshape", _in_vectors(self.shape, self.axis))
         return None
 
     def places(self, strides: tuple[int, ...]) -> Tensor:
         """Where each of the result's vectors starts, in a tensor of these strides."""
-        table = _offsets(in_vectors(self.shape, self.axis), _by_vectors(strides, self.axis))
+        table = _offsets(_in_vectors(self.shape, self.axis), _by_vectors(strides, self.axis))
         for move in self.moves:
             table = move(table)
         return table
 
 
-def in_vectors(shape: torch.Size, axis: int) -> list[int]:
+def _in_vectors(shape: torch.Size, axis: int) -> list[int]:
     return [-(-size // LANES) if at == axis else size for at, size in enumerate(shape)]
 
 
