@@ -29,8 +29,27 @@ from lpaa.models.inspected import Inspected
 _POOL_SIZE = 100
 
 
+def run_engine(
+    attack: Attack,
+    surrogates: Sequence[Inspected],
+    read: Reader,
+    shape: torch.Size,
+    planned: int,
+    **options: Any,
+) -> Engine:
+    """The engine for a run of `planned` images, which says what set-up is worth its time."""
+    # A model without a size needs a set-up for each shape, which one image must repay.
+    shares_set_up = read.size or all(surrogate.size for surrogate in surrogates)
+    return Engine(
+        [surrogate.model for surrogate in surrogates], attack.objective, shape,
+        workload=attack.cost * (planned if shares_set_up else 1),
+        many=read.size is not None,  # a trial of a few images rounds as the whole run would
+        **options,
+    )  # fmt: skip
+
+
 class Job:
-    """`planned` is how many images the whole run has, which says what set-up is worth its time."""
+    """`planned` is how many images the whole run has."""
 
     def __init__(
         self,
@@ -49,14 +68,8 @@ class Job:
         self.engine = self._engine_for(self._shape, precision, batch_size)
 
     def _engine_for(self, shape: torch.Size, precision: str, batch_size: int | None) -> Engine:
-        models = [surrogate.model for surrogate in self.surrogates]
-        # A model without a size needs a set-up for each shape, which one image must repay.
-        shares_set_up = self.read.size or all(surrogate.size for surrogate in self.surrogates)
-        workload = self.attack.cost * (self._planned if shares_set_up else 1)
-        options: dict[str, Any] = {"precision": precision, "batch_size": batch_size}
-        # Even for a trial of a few, which should round as the whole run would.
-        options["many"] = self.read.size is not None
-        return Engine(models, self.attack.objective, shape, workload=workload, **options)
+        run = self.attack, self.surrogates, self.read, shape, self._planned
+        return run_engine(*run, precision=precision, batch_size=batch_size)
 
     def open(self, data: Dataset, *, only_correct: bool = False) -> None:
         """Start the manifest, or take up an earlier one's choices. The caller holds the lock."""

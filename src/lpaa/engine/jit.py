@@ -227,10 +227,21 @@ class Index:
         self, term: Callable[[Lanes], Vector], join: Join = operator.add, start: float = 0.0
     ) -> Vector:
         """The sum, or another join, of a row's terms, in every lane."""
-        total = Total(self.code, join, start)
+        return self.folds(1, lambda at: [term(at)], join, start)[0]
+
+    def folds(
+        self,
+        count: int,
+        terms: Callable[[Lanes], Sequence[Vector]],
+        join: Join = operator.add,
+        start: float = 0.0,
+    ) -> list[Vector]:
+        """Several in one pass."""
+        totals = [Total(self.code, join, start) for _ in range(count)]
         for at in self.lanes():
-            total.take(term(at), at)
-        return total.of_all_lanes()
+            for total, term in zip(totals, terms(at), strict=True):
+                total.take(term, at)
+        return [total.of_all_lanes() for total in totals]
 
     def as_float(self) -> Vector:
         return Vector(self.code, _spread(self.code, self.code.sitofp(self.value, ir.FloatType())))

@@ -1,6 +1,5 @@
 """Softmax and layer norm as formulas, which first make a few passes over their row."""
 
-import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -9,7 +8,7 @@ from torch.fx import Node
 
 from lpaa.engine.formulas import exp
 from lpaa.engine.graphs import become, insert_before, is_movable, substitute
-from lpaa.engine.jit import FLOATS, Index, Lanes, Pointer, Total, Vector
+from lpaa.engine.jit import FLOATS, Index, Lanes, Pointer, Vector
 from lpaa.engine.trace import value_of
 
 aten = torch.ops.aten
@@ -26,11 +25,7 @@ def _kept(values: Row, spare: Pointer) -> Row:
 
 
 def _means(width: Index, terms: Callable[[Lanes], tuple[Vector, Vector]]) -> list[Vector]:
-    totals = [Total(width.code, operator.add) for _ in range(2)]
-    for at in width.lanes():
-        for total, term in zip(totals, terms(at), strict=True):
-            total.take(term, at)
-    return [total.of_all_lanes() * (1 / width.as_float()) for total in totals]
+    return [total * (1 / width.as_float()) for total in width.folds(2, terms)]
 
 
 def _softmax(width: Index, spare: Pointer, x: Row) -> Row:

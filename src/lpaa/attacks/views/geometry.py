@@ -95,7 +95,7 @@ def turned(y: Tensor, x: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tens
 
 def rotate(points: Tensor, degrees: Tensor) -> Tensor:
     """Rotate anticlockwise about the centre, keeping the size and filling with black."""
-    return sample(points, *_rotated_places(points, degrees))
+    return sample(points, *_rotated_places(degrees, points.shape[-2:], points))
 
 
 def rotate_nearest(points: Tensor, degrees: Tensor) -> Tensor:
@@ -111,20 +111,21 @@ def _nearest_sources(
     degrees: float, size: torch.Size, dtype: torch.dtype, device: torch.device
 ) -> Tensor:
     """(1, H × W) flat positions. What is outside reads the one past the last."""
-    like, (height, width) = torch.empty(size, dtype=dtype, device=device), size
+    height, width = size
     angle = torch.tensor([degrees], dtype=torch.float64)
-    y, x = (each.round_().int() for each in _rotated_places(like, angle))
+    places = _rotated_places(angle, size, torch.empty(0, dtype=dtype, device=device))
+    y, x = (each.round_().int() for each in places)
     is_inside = (y >= 0) & (y < height) & (x >= 0) & (x < width)
     return (y * width + x).where(is_inside, height * width).flatten(1)
 
 
-def _rotated_places(points: Tensor, degrees: Tensor) -> tuple[Tensor, Tensor]:
-    height, width = points.shape[-2:]
+def _rotated_places(degrees: Tensor, size: torch.Size, like: Tensor) -> tuple[Tensor, Tensor]:
+    height, width = size
     angle = degrees.double().deg2rad()[:, None, None]
     # Rounded, so that a quarter turn is exact.
-    cos, sin = (on_device(each.round(decimals=15), points) for each in (angle.cos(), angle.sin()))
+    cos, sin = (on_device(each.round(decimals=15), like) for each in (angle.cos(), angle.sin()))
     middle_y, middle_x = (height - 1) / 2, (width - 1) / 2
-    offsets = pixels(height, points)[:, None] - middle_y, pixels(width, points) - middle_x
+    offsets = pixels(height, like)[:, None] - middle_y, pixels(width, like) - middle_x
     y, x = turned(*offsets, cos, sin)
     return y.add_(middle_y), x.add_(middle_x)
 

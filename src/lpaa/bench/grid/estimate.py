@@ -15,9 +15,9 @@ from lpaa.bench.grid.plan import Plan
 from lpaa.bench.grid.stages import Stage
 from lpaa.bench.grid.units import AttackUnit, ScoreUnit
 from lpaa.bench.grid.workbench import Workbench
+from lpaa.bench.job import run_engine
 from lpaa.bench.predict import logits_for
 from lpaa.data.images import encode_png
-from lpaa.engine.engine import Engine
 from lpaa.engine.state import own_autograd_state
 
 
@@ -54,15 +54,13 @@ def estimate(plan: Plan, stages: Sequence[Stage], bench: Workbench) -> list[Cost
 
 def _attack_cost(units: Sequence[AttackUnit], bench: Workbench) -> Cost:
     unit, images = units[0], sum(len(each.data) for each in units)
-    pixels, objective = unit.read(unit.data.items[0].path), unit.entry.build().objective
+    pixels, attack = unit.read(unit.data.items[0].path), unit.entry.build()
     models = bench.use(unit.surrogates)
 
     def seconds_per_gradient() -> float:
-        engine = Engine(
-            [each.model for each in models], objective, pixels.shape,
-            workload=unit.planned * unit.cost, precision=unit.precision,
-            many=unit.read.size is not None,
-        )  # fmt: skip
+        engine = run_engine(
+            attack, models, unit.read, pixels.shape, unit.planned, precision=unit.precision
+        )
         rows = engine.chunk_size
         points = (pixels.to(engine.device) / 255).repeat(rows, 1, 1, 1)
         labels = torch.zeros(rows, dtype=torch.long, device=engine.device)
@@ -70,7 +68,7 @@ def _attack_cost(units: Sequence[AttackUnit], bench: Workbench) -> Cost:
             return _seconds(lambda: engine.evaluate(points, labels).loss.cpu()) / rows / len(models)
 
     each = (
-        bench.kept((unit.surrogates, objective, unit.read), seconds_per_gradient)
+        bench.kept((unit.surrogates, attack.objective, unit.read), seconds_per_gradient)
         if unit.cost
         else 0
     )
