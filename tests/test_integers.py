@@ -265,6 +265,16 @@ def test_winograds_tiles_cover_any_image(height, width, top, left, relu):
     assert worst_row(winograd(layer, x.shape, tiling_for(layer, x.shape))(x), layer(x), 1) < 0.15
 
 
+@given(sides, sides, st.integers(1, 20), st.sampled_from([32, 64]))
+def test_winograds_bands_change_no_bit(height, width, tiles, outputs):
+    layer = Layer(drawn(outputs, 32, 3, 3), drawn(outputs), padding=(1, 0))
+    x = drawn(3, 32, height + 4, width + 6)
+    whole = winograd(layer, x.shape, tiling := tiling_for(layer, x.shape))(x)
+
+    with patch.multiple("lpaa.engine.winograd", _BAND_BYTES=0, _BAND_TILES=tiles):
+        assert torch.equal(winograd(layer, x.shape, tiling)(x), whole)
+
+
 @pytest.mark.parametrize(
     ("side", "outputs", "limit"), [(6, 64, 0.025), (12, 64, 0.065), (12, 32, 0.025)]
 )

@@ -24,6 +24,9 @@ from lpaa.engine.scratch import scratch
 
 # With fewer, reading the larger weights takes longer than the products that they save.
 _FEWEST_TILES = 9
+# A band of tiles goes through all three stages while it is in the cache. It has this many tiles
+# even if they overflow it, since each band reads all the weights.
+_BAND_BYTES, _BAND_TILES = 3 * 2**20, 160
 
 
 @dataclass(frozen=True)
@@ -80,15 +83,22 @@ def winograd(layer: Layer, shape: torch.Size, tiling: Tiling) -> Kernel:
     (outputs, inputs), images, size = layer.weight.shape[:2], shape[0], _result_size(layer, shape)
     along = torch.from_numpy(tiling.values(3)).float()
     weight = along.kron(along) @ rotated_weights(layer.weight.permute(2, 3, 0, 1)).view(9, -1)
-    tiles, points = images * tiling.count(*size), tiling.reads**2
+    points, across = tiling.reads**2, tiling.count(1, size[1])
+    most_tiles = max(_BAND_TILES, _BAND_BYTES // (points * (inputs + 4 * outputs)))
+    strips, starts = _bands(images * tiling.count(size[0], 1), -(-most_tiles // across))
+    tiles = strips * across
     product = NarrowProduct(weight.view(-1, inputs), tiles, points)
     layout = product.layout(tiles, points * inputs)
     # For all the steps, a padded line and one row, or one tile's sums.
     room = max(tiles * points, (size[1] + 3) * inputs, points * outputs)
-    enter = _enter.given(
-        tiling, product.reach, images, row_length(inputs), *shape[2:], *layer.padding
-    )
-    leave = _leave.given(tiling, layer.relu, images, row_length(outputs), *size)
+    source = row_length(inputs), *shape[2:], *layer.padding
+    bands = [
+        (
+            _enter.given(tiling, product.reach, start, strips, *source),
+            _leave.given(tiling, layer.relu, start, strips, row_length(outputs), *size),
+        )
+        for start in starts
+    ]
     # One axis is unrolled, with its factors compiled in. The other reads these in a loop.
     entering, leaving = (
         torch.from_numpy(each).float().contiguous() for each in (tiling.entering, tiling.leaving)
@@ -100,11 +110,26 @@ def winograd(layer: Layer, shape: torch.Size, tiling: Tiling) -> Kernel:
         x = x.contiguous(memory_format=torch.channels_last)
         out = x.new_empty_strided(result, strides)
         levels, steps, spare = scratch.tensors(*layout, room)
-        enter(entering, x, levels, steps, spare)
-        leave(leaving, product(levels, torch.float32), steps, out, spare, bias)
+        for enter, leave in bands:
+            enter(entering, x, levels, steps, spare)
+            leave(leaving, product(levels, torch.float32), steps, out, spare, bias)
         return out
 
     return convolve
+
+
+def _bands(strips: int, most: int) -> tuple[int, list[int]]:
+    """How many strips of tiles a band has, and where each band starts. The last may overlap."""
+    each = -(-strips // -(-strips // most))
+    return each, [min(start, strips - each) for start in range(0, strips, each)]
+
+
+def _strip(tiling: Tiling, number: Index, height: Index) -> tuple[Index, Index]:
+    """Its image, and its first line of the result. An image's last strip may overlap."""
+    per_image = (height + (tiling.writes - 1)) // tiling.writes
+    image = number // per_image
+    top = (number - image * per_image) * tiling.writes
+    return image, top.within(height - (tiling.writes - 1))
 
 
 def _mixture(
@@ -116,36 +141,37 @@ def _mixture(
 
 @kernel
 def _enter(
-    tiling: Tiling, reach: Index, images: Index, channels: Index, height: Index, width: Index,
-    top: Index, left: Index, entering: Pointer, x: Pointer, levels: Pointer, steps: Pointer,
-    line: Pointer,
+    tiling: Tiling, reach: Index, first_strip: Index, strips: Index, channels: Index,
+    height: Index, width: Index, top: Index, left: Index,
+    entering: Pointer, x: Pointer, levels: Pointer, steps: Pointer, line: Pointer,
 ) -> None:  # fmt: skip
     """Down the columns, into one padded line at a time, and then along that line's tiles."""
     side, length, padded = tiling.reads, width * channels, width + 2 * left
     inside, spare = line + left * channels, line + padded * channels
     for at in (padded * channels).lanes():
         line[at] = reach.as_float() * 0
-    for image in images:
-        for down, downs, first in (height + 2 * top - 2).tiles(tiling.writes):
-            ys = [first + tap - top for tap in range(side)]
-            rows = [x + (image * height + y.within(height)) * length for y in ys]
-            present = [y.is_within(height).as_float() for y in ys]
-            for point in images.constant(side):
-                shares = [entering[point * side + tap] * each for tap, each in enumerate(present)]
-                for at in length.lanes():
-                    inside[at] = rotated(_mixture(shares, rows)(at), at)
-                for across, acrosses, start in (padded - 2).tiles(tiling.writes):
-                    tile = (image * downs + down) * acrosses + across
-                    pixels = [line + (start + tap) * channels for tap in range(side)]
-                    for other, factors in enumerate(tiling.entering.tolist()):
-                        row = (tile * side + point) * side + other
-                        value, target = _mixture(factors, pixels), levels + row * channels
-                        steps[row] = round_row(channels, value, target, spare, reach)
+    for strip in strips:
+        image, first = _strip(tiling, first_strip + strip, height + 2 * top - 2)
+        ys = [first + tap - top for tap in range(side)]
+        rows = [x + (image * height + y.within(height)) * length for y in ys]
+        present = [y.is_within(height).as_float() for y in ys]
+        for point in strips.constant(side):
+            shares = [entering[point * side + tap] * each for tap, each in enumerate(present)]
+            for at in length.lanes():
+                inside[at] = rotated(_mixture(shares, rows)(at), at)
+            for across, acrosses, start in (padded - 2).tiles(tiling.writes):
+                tile = strip * acrosses + across
+                pixels = [line + (start + tap) * channels for tap in range(side)]
+                for other, factors in enumerate(tiling.entering.tolist()):
+                    row = (tile * side + point) * side + other
+                    value, target = _mixture(factors, pixels), levels + row * channels
+                    steps[row] = round_row(channels, value, target, spare, reach)
 
 
 @kernel
 def _leave(
-    tiling: Tiling, relu: bool, images: Index, channels: Index, height: Index, width: Index,
+    tiling: Tiling, relu: bool, first_strip: Index, strips: Index, channels: Index,
+    height: Index, width: Index,
     leaving: Pointer, values: Pointer, steps: Pointer, out: Pointer, spare: Pointer, bias: Pointer,
 ) -> None:  # fmt: skip
     """Along each of a tile's lines of points, and then down."""
@@ -162,17 +188,17 @@ def _leave(
     def down(y: Index, pixels: Pointer) -> None:
         shares = [leaving[y * side + point] for point in range(side)]
         value = _mixture(shares, [spare + point * length for point in range(side)])
-        for column in images.constant(tiling.writes):
+        for column in strips.constant(tiling.writes):
             for at in channels.lanes():
                 in_line = Lanes(column * channels + at.start)
                 total = value(in_line) + bias[at]
                 pixels[in_line] = total.at_least(0) if relu else total
 
-    for image in images:
-        for row, rows, top in height.tiles(tiling.writes):
-            for column, columns, left in width.tiles(tiling.writes):
-                tile = (image * rows + row) * columns + column
-                for point in images.constant(side):
-                    along((tile * side + point) * side, spare + point * length)
-                for y in images.constant(tiling.writes):
-                    down(y, out + ((image * height + top + y) * width + left) * channels)
+    for strip in strips:
+        image, top = _strip(tiling, first_strip + strip, height)
+        for column, columns, left in width.tiles(tiling.writes):
+            tile = strip * columns + column
+            for point in strips.constant(side):
+                along((tile * side + point) * side, spare + point * length)
+            for y in strips.constant(tiling.writes):
+                down(y, out + ((image * height + top + y) * width + left) * channels)
