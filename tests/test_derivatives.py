@@ -92,6 +92,34 @@ def test_pna_holds_attention_constant(prepare):
     assert not torch.allclose(found, gradient(model, *batch))
 
 
+@pytest.mark.parametrize("precision", ["fp32", "fused"])
+@pytest.mark.parametrize("need_weights", [False, True])
+def test_pna_reaches_into_multihead_attention(need_weights, precision):
+    class Model(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.attention = torch.nn.MultiheadAttention(12, 2, batch_first=True)
+            self.is_by_hand = False
+
+        def forward(self, images):
+            tokens, attention = images.flatten(1, 2), self.attention
+            mixed, weights = attention(tokens, tokens, tokens, need_weights=need_weights)
+            if self.is_by_hand:
+                _, weights = attention(tokens, tokens, tokens, average_attn_weights=False)
+                values = (tokens @ attention.in_proj_weight[24:].T).unflatten(2, (2, 6))
+                heads = torch.einsum("bhij,bjhc->bihc", weights.detach(), values)
+                mixed = attention.out_proj(heads.flatten(2))
+            return mixed[:, 0, :5]
+
+    with seeded(0):
+        model, batch = Model().eval(), small_batch(dtype=torch.float32)
+    found, plain = changed_gradient("pna", model, *batch, precision), gradient(model, *batch)
+
+    model.is_by_hand = True
+    assert_close(found, gradient(model, *batch), rtol=1e-4, atol=1e-7)
+    assert (found - plain).norm() > 0.1 * plain.norm()
+
+
 def without_extreme_lines(slope):
     edited = 0.25 * slope
     for image, head in torch.cartesian_prod(*map(torch.arange, slope.shape[:2])):
