@@ -83,6 +83,9 @@ def test_a_row_is_rounded_as_pytorch_does_and_nothing_past_it_is_written(dtype, 
         (F.gelu, aten.gelu_backward.default),
         (F.silu, aten.silu_backward.default),
         (torch.sigmoid, aten.sigmoid.default),
+        (lambda x: x * (1.702 * x).sigmoid(), aten.sigmoid_backward.default),
+        (F.leaky_relu, aten.leaky_relu_backward.default),
+        (lambda x: F.leaky_relu(x * 1, 0.2, inplace=True), aten.leaky_relu.default),
         (F.relu6, aten.hardtanh_backward.default),
         (F.hardtanh, aten.hardtanh.default),
         (F.hardswish, aten.hardswish_backward.default),
@@ -95,6 +98,12 @@ def test_activations_match_over_their_whole_range(function, operation):
     )
 
     compare(function, torch.cat([torch.linspace(-9, 9, 1001), extremes]), replaces=[operation])
+
+
+def test_gelus_tanh_form_is_its_own_formula():
+    x = torch.cat([torch.linspace(-9, 9, 1001), torch.tensor([0, 100, -100, 1e9, -1e9, math.nan])])
+
+    compare(lambda x: F.gelu(x, approximate="tanh"), x, replaces=[aten.gelu_backward.default])
 
 
 @given(st.permutations(range(4)), st.permutations(range(4)), st.sets(st.integers(0, 3)), widths)
@@ -299,6 +308,7 @@ def chains(draw):
         step(torch.Tensor.contiguous),
         step(torch.clone),
         step(lambda x, axis: torch.stack([e * 2 for e in x.unbind(axis)], axis), st.integers(0, 1)),
+        step(lambda x, axis: x.select(axis, -1).unsqueeze(axis).sigmoid() + x, axes),
         step(lambda x, axis: x * x.mean(axis, keepdim=True).cos(), axes),
         step(lambda x, axis: x + x.roll(1, axis), axes),
         step(lambda x: x + drawn(x.shape[-1])),
@@ -319,6 +329,35 @@ def test_formulas_read_through_any_moves(chain, layout):
 
     x = torch.empty_permuted((2, 4, 3, 64), layout).copy_(drawn(2, 4, 3, 64))
     compare(function, x, atol=1e-3, rtol=1e-3)
+
+
+@given(st.integers(-3, 2), st.lists(st.integers(-3, 2), min_size=2, max_size=4))
+def test_selections_gradients_are_stacked_if_each_place_has_one(axis, places):
+    def function(x):
+        return sum(x.select(axis, at).sin() * (count + 1) for count, at in enumerate(places))
+
+    is_whole = sorted(at % 3 for at in places) == [0, 1, 2]
+    compare(function, drawn(3, 3, 3), replaces=[aten.select_backward.default] * is_whole)
+
+
+def test_selections_along_two_axes_are_not_stacked():
+    compare(lambda x: x[0].sin() * x[:, 1].cos(), drawn(2, 2, 40))
+
+
+@pytest.mark.parametrize("order", [(1, 0, 2), (0, 2, 1), (2, 0, 1)])
+def test_a_linear_layer_on_a_transposed_input_is_one_product(order):
+    x = drawn(2, 5, 33)
+    weight, bias = drawn(7, x.shape[order[2]]), drawn(7)
+
+    def function(x):
+        hidden = x.sin()
+        return (hidden.permute(order) @ weight.T + bias).relu().sum() + hidden * 2
+
+    compare(function, x, replaces=[aten.bmm.default], atol=2e-3)
+
+
+def test_a_batch_of_different_constant_matrices_stays_a_batch():
+    compare(lambda x: x.bmm(drawn(3, 4, 5)), drawn(3, 2, 4))
 
 
 def test_moves_are_planned_for_the_strides_that_come():

@@ -5,13 +5,14 @@ import math
 import pytest
 import timm
 import torch
+import torchvision
 from helpers import gradient, seeded, small_batch, small_net, with_random_statistics
 from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 
 import lpaa
-from lpaa.engine import int8, paths
+from lpaa.engine import fast, int8, paths
 from lpaa.engine.concatenation import GrowingConcatenation
 from lpaa.engine.cuda import CuDNN
 from lpaa.engine.engine import Engine
@@ -64,6 +65,23 @@ def test_fused_differs_by_rounding_alone(name, device):
     # A ReLU at its threshold may flip, and a GPU's float32 convolutions round to 10 bits.
     assert found.min() < (1e-5 if device == "cpu" else 0.1)
     assert found.max() < (0.02 if device == "cpu" else 0.2)
+
+
+@needs_x86
+@pytest.mark.parametrize(("precision", "limit"), [("fused", 1e-5), ("int8", 0.1)])
+def test_multihead_attention_has_no_product_but_attentions_own(precision, limit, monkeypatch):
+    with seeded(0):
+        model = torchvision.models.VisionTransformer(64, 16, 2, 2, 64, 128, num_classes=5).eval()
+        model.heads.head.weight.data.normal_()
+    graphs, build = [], fast.Program
+    monkeypatch.setattr(fast, "Program", lambda graph: graphs.append(graph) or build(graph))
+
+    assert errors(model, precision).max() < limit
+
+    for graph in graphs:
+        assert not any("scaled_dot" in str(node.target) for node in graph.nodes)
+        products = [node for node in graph.nodes if node.target is torch.ops.aten.bmm.default]
+        assert {len(node.all_input_nodes) for node in products} == {2}  # no weights among them
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -267,6 +285,27 @@ def test_any_convolution_has_its_own_gradient(kernel, stride, padding, dilation,
         with_random_statistics(model)
 
     assert errors(model, "fused", (3, side, 11)).max() < 1e-4
+
+
+@needs_x86
+@pytest.mark.parametrize("precision", ["fused", "int8"])
+def test_a_huge_head_takes_integers_even_with_a_row_for_each_image(precision, monkeypatch, capfd):
+    monkeypatch.setattr(int8, "_CACHED_WEIGHTS", 5000)
+    with seeded(0):
+        head = nn.Conv2d(32, 128, (6, 5)), nn.Tanh(), nn.Flatten(), nn.Linear(128, 64)
+        model = nn.Sequential(nn.Conv2d(3, 32, 3), nn.Tanh(), *head, nn.Linear(64, 32)).eval()
+    images, labels = small_batch(1, (3, 8, 7), dtype=torch.float32)
+    assert errors(model, precision, images.shape[1:]).max() < (0.05 if "int" in precision else 1e-5)
+    engine = Engine(model, lpaa.Objective(), images.shape[1:], workload=0, precision=precision)
+    engine.evaluate(images, labels)
+
+    with torch.backends.mkldnn.verbose(torch.backends.mkldnn.VERBOSE_ON):
+        engine.evaluate(images, labels)
+
+    lines = capfd.readouterr().out.splitlines()
+    calls = ["src:u8" in line for line in lines if ",exec," in line and ",reorder," not in line]
+    forward = [False, True, True, False]
+    assert calls == ([*forward, False, True, True, True] if "int" in precision else [False] * 8)
 
 
 class WritesThroughViews(nn.Module):

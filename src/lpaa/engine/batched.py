@@ -29,7 +29,7 @@ class _Product:
 def place_products(node: Node) -> bool:
     """Products that are read transposed, or stacked, need no copy. Offer nodes from the end."""
     pieces: Any = [node]
-    if node.target is aten.stack.default and len(node.args) == 1:
+    if node.target is aten.stack.default and node.args[1:] in ((), (0,)):
         pieces = node.args[0]
         if not all(isinstance(each, Node) and is_read_once(each, pieces) for each in pieces):
             return False

@@ -8,10 +8,12 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.fx import Node
 
 from lpaa.engine.jit import Vector
 
 aten = torch.ops.aten
+_TANH_TERMS = (8 / math.pi) ** 0.5, (8 / math.pi) ** 0.5 * 0.044715
 
 
 def _polynomial(x: Vector, coefficients: Sequence[float]) -> Vector:
@@ -45,6 +47,16 @@ def _gelu_backward(gradient: Vector, x: Vector) -> Vector:
     return gradient * (below + x * density)
 
 
+def _tanh_gate(x: Vector) -> Vector:
+    """What GELU's tanh form takes for the normal distribution."""
+    return _sigmoid(x * _polynomial(x * x, _TANH_TERMS))
+
+
+def _tanh_gelu_backward(gradient: Vector, x: Vector) -> Vector:
+    gate, slope = _tanh_gate(x), _TANH_TERMS[0] + 3 * _TANH_TERMS[1] * x * x
+    return gradient * gate * (1 + (1 - gate) * x * slope)
+
+
 def _silu_backward(gradient: Vector, x: Vector) -> Vector:
     gate = _sigmoid(x)
     return gradient * gate * (1 + x * (1 - gate))
@@ -71,6 +83,10 @@ def _hardtanh_backward(gradient: Vector, x: Vector, low: float, high: float) -> 
     return x.choose(">", low, x.choose("<", high, gradient, 0), 0)
 
 
+def _leaky_relu_backward(gradient: Vector, x: Vector, slope: float, _: float = 0) -> Vector:
+    return x.choose(">", 0, gradient, gradient * slope)
+
+
 def _hardswish_backward(gradient: Vector, x: Vector) -> Vector:
     return x.choose("<=", -3, 0, x.choose(">=", 3, gradient, gradient * (x * (1 / 3) + 0.5)))
 
@@ -83,9 +99,14 @@ FORMULAS: dict[Any, Callable[..., Vector]] = {
     aten.div.Scalar: operator.truediv,
     aten.relu.default: lambda x: x.at_least(0),
     aten.threshold_backward.default: lambda gradient, x, edge: x.choose("<=", edge, 0, gradient),
+    aten.leaky_relu.default: lambda x, slope=0.01: _leaky_relu_backward(x, x, slope),
+    aten.leaky_relu_backward.default: _leaky_relu_backward,
     aten.sigmoid.default: _sigmoid,
+    aten.sigmoid_backward.default: lambda gradient, gate: gradient * (1 - gate) * gate,
     aten.gelu.default: lambda x: x * _normal(x)[0],
     aten.gelu_backward.default: _gelu_backward,
+    (aten.gelu.default, "tanh"): lambda x: x * _tanh_gate(x),
+    (aten.gelu_backward.default, "tanh"): _tanh_gelu_backward,
     aten.silu.default: lambda x: x * _sigmoid(x),
     aten.silu_backward.default: _silu_backward,
     aten.hardtanh.default: _hardtanh,
@@ -93,6 +114,12 @@ FORMULAS: dict[Any, Callable[..., Vector]] = {
     aten.hardswish.default: lambda x: x * _hardtanh(x + 3, 0, 6) / 6,
     aten.hardswish_backward.default: _hardswish_backward,
 }
+
+
+def formula_name(node: Node) -> Any:
+    """Its key in the tables here, which has its keyword arguments' values if it has any."""
+    return (node.target, *node.kwargs.values()) if node.kwargs else node.target
+
 
 _rough_normal = _rough_step(NormalDist().cdf)
 _rough_gelu_slope = _rough_step(lambda x: NormalDist().cdf(x) + x * NormalDist().pdf(x))
@@ -103,5 +130,7 @@ ROUGH_FORMULAS = FORMULAS | {
 }
 """Twice as quick, and right to 0.001. Near 1, bfloat16 and bytes are no better than 0.002."""
 
-_SERIES = aten.gelu, aten.gelu_backward, aten.silu, aten.silu_backward, aten.sigmoid
-LONG_FORMULAS = {table[each.default] for table in (FORMULAS, ROUGH_FORMULAS) for each in _SERIES}
+_GELUS = aten.gelu.default, aten.gelu_backward.default
+_SERIES = *_GELUS, *((each, "tanh") for each in _GELUS)
+_SERIES += aten.silu.default, aten.silu_backward.default, aten.sigmoid.default
+LONG_FORMULAS = {table[each] for table in (FORMULAS, ROUGH_FORMULAS) for each in _SERIES}

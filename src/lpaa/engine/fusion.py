@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.fx import Node
 
 from lpaa.engine.elementwise import Elementwise
-from lpaa.engine.formulas import FORMULAS, ROUGH_FORMULAS
+from lpaa.engine.formulas import FORMULAS, ROUGH_FORMULAS, formula_name
 from lpaa.engine.graphs import is_movable, is_spare, sole_source, substitute
 from lpaa.engine.jit import FLOATS, LANES
 from lpaa.engine.layers import Affine
@@ -79,7 +79,7 @@ class _Fusion:
             return node.target, *terms
         if not isinstance(affine := node.target, Affine):
             is_rough = node.meta.get("rough") or value_of(node).dtype == torch.bfloat16
-            return (ROUGH_FORMULAS if is_rough else FORMULAS)[node.target], *terms
+            return (ROUGH_FORMULAS if is_rough else FORMULAS)[formula_name(node)], *terms
 
         def by_channel(values: Tensor) -> Term:
             # An image's few channels would leave a vector empty, so they repeat along a line.
@@ -96,8 +96,7 @@ def _is_open(node: Node, route: Route) -> bool:
 
 
 def _is_formula(node: Node) -> bool:
-    is_known = isinstance(node.target, Affine) or node.target in (*FORMULAS, *ROW_FORMULAS)
-    if node.kwargs or not is_known:
+    if not (isinstance(node.target, Affine) or formula_name(node) in (*FORMULAS, *ROW_FORMULAS)):
         return False
     tensors: list[Any] = [
         value_of(each) if isinstance(each, Node) else each for each in (node, *node.args)

@@ -29,6 +29,8 @@ onednn = torch.ops.onednn
 MOST_IMAGES = 2
 """In a program. Twice as many gain 2–7%, for twice the memory."""
 
+_CACHED_WEIGHTS = 2**23  # A few rows wait for more than these to come from memory.
+
 
 @dataclass(frozen=True)
 class Int8(OneDNN):
@@ -96,11 +98,11 @@ class NarrowInt8(Int8):
 
 def _gains(layer: Layer, shape: torch.Size, dtype: torch.dtype) -> bool:
     """Whether faster products repay the rounding of this layer's input."""
-    # Thin layers include the two that read the image and write the logits.
-    if shape[1] < 32 or len(layer.weight) < 8 or not fills_vectors(layer):
+    # Thin layers include the one that reads the image.
+    if shape[1] < 32 or len(layer.weight) < 8 or not fills_vectors(layer) or dtype not in FLOATS:
         return False
-    if shape.numel() <= MOST_IMAGES * shape[1] or dtype not in FLOATS:
-        return False
+    if shape.numel() <= MOST_IMAGES * shape[1]:  # a row for each image, as in a model's head
+        return shape.numel() > 0 and layer.weight.numel() > _CACHED_WEIGHTS
     # bfloat16 is half way there already.
     return dtype == torch.float32 or layer.weight.numel() // shape[1] >= 64
 

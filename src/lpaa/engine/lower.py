@@ -39,8 +39,12 @@ class Kernels:
 
     transposed = forward
 
+    def mirrored(self, layer: Layer) -> Layer | None:
+        """A gradient at stride 1 as a forward layer, if that is the best way to take it."""
+        return flipped(layer)
+
     def as_forward(self, layer: Layer) -> tuple[Layer, Kernel] | None:
-        """A strided gradient as a forward layer and what puts its results in place, if quicker."""
+        """Any gradient as a forward layer and what puts its results in place, if quicker."""
         # Transposed kernels waste their vector width on an image's three channels.
         return by_phase(layer) if layer.weight.shape[1] <= 4 else None
 
@@ -81,11 +85,15 @@ def lower(
             return backward
         return opening if opening and node.meta.get("opening") else forward
 
+    def mirror(node: Node) -> None:
+        if isinstance(node.target, Layer):
+            node.target = kernels_of(node).mirrored(node.target) or node.target
+
     def build(node: Node) -> None:
         source = value_of(node.all_input_nodes[0])
         node.target = kernels_of(node).layer(cast(Layer, node.target), source.shape, source.dtype)
 
-    apply_rules(graph.nodes, _flip)
+    apply_rules(graph.nodes, mirror)
     apply_rules((node for node in graph.nodes if kernels_of(node).takes_sums), fuse_residual)
     apply_rules(graph.nodes, fuse_relu)
     apply_rules(graph.nodes, take_over_bias)
@@ -105,11 +113,6 @@ def lower(
                 node.target = torch.reshape
             elif operation in _IN_PLACE and not node.kwargs and overwritable(node):
                 substitute(node, _IN_PLACE[operation], *node.args)
-
-
-def _flip(node: Node) -> None:
-    if isinstance(node.target, Layer):
-        node.target = flipped(node.target) or node.target
 
 
 def _mask_in_place(gradient: Tensor, *rest: Any) -> Tensor:

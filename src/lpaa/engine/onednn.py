@@ -18,7 +18,7 @@ from lpaa.engine.layers import Layer, finish
 from lpaa.engine.lower import Kernel, Kernels
 from lpaa.engine.pooling import compile_pooling, mirror_average
 from lpaa.engine.rowwise import as_row_formula
-from lpaa.engine.taps import by_taps
+from lpaa.engine.taps import by_taps, suits_taps
 from lpaa.engine.trace import value_of
 
 mkldnn = torch.ops.mkldnn
@@ -32,6 +32,9 @@ class OneDNN(Kernels):
     def prepare(self, node: Node) -> None:
         if isinstance(node.target, Layer):
             node.target = with_full_groups(node.target)
+
+    def mirrored(self, layer: Layer) -> Layer | None:
+        return None if suits_taps(layer) else super().mirrored(layer)
 
     def as_forward(self, layer: Layer) -> tuple[Layer, Kernel] | None:
         return by_taps(layer)

@@ -18,6 +18,7 @@ from lpaa.engine.graphs import (
     substitute,
 )
 from lpaa.engine.layers import Affine, Layer, pairs
+from lpaa.engine.spellings import as_view, plain_product, stack_selections
 from lpaa.engine.tokens import drop_unread_tokens
 from lpaa.engine.trace import value_of
 
@@ -28,6 +29,7 @@ _BY_STRIDES = aten.as_strided.default, aten.as_strided_scatter.default
 def rewrite(graph: Graph) -> None:
     remove_dead_code(graph)
     _pin_layouts(graph)
+    apply_rules(graph.nodes, plain_product, stack_selections, as_view)
     # From the end: batch norm's backward pass reads statistics that its forward pass returns.
     apply_rules(reversed(graph.nodes), _recognise)
     apply_rules(graph.nodes, _fold_affine)

@@ -17,7 +17,8 @@ from lpaa.engine.trace import value_of
 aten = torch.ops.aten
 
 COPIES = aten.clone.default, aten.roll.default
-MOVES = *COPIES, *RESHAPES, aten.permute.default, aten.transpose.int
+MOVES = *COPIES, *RESHAPES, aten.permute.default, aten.transpose.int, aten.select.int
+_SPLITS = aten.unbind.int, aten.select.int
 
 Move = Callable[[Tensor], Tensor]
 
@@ -40,7 +41,7 @@ class Route:
         is_move = mover.target is aten.unbind.int if is_piece else mover.target in MOVES
         if not is_move or self.shape[self.axis] < LANES:
             return None
-        if is_piece and value_of(node).strides[self.axis] > 1:
+        if mover.target in _SPLITS and value_of(node).strides[self.axis] > 1:
             return None  # each piece's reader would copy all the pieces into rows
         (source,) = mover.all_input_nodes
         shape = value_of(source).shape
@@ -57,9 +58,9 @@ class Route:
         if mover.target is aten.roll.default:
             rolled = [axes[each] for each in args[1]] if len(args) > 1 and args[1] else axes
             return None if self.axis in rolled else (self.axis, methodcaller("roll", *args))
-        if mover.target is aten.unbind.int:
+        if mover.target in _SPLITS:
             split: Any = mover.args[1] if len(mover.args) > 1 else 0
-            return self.axis + (axes[split] <= self.axis), methodcaller("select", split, *args)
+            return self.axis + (axes[split] <= self.axis), methodcaller("select", split, args[-1])
         if mover.target is aten.permute.default:
             return axes[args[0][self.axis]], methodcaller("permute", *args)
         if mover.target is aten.transpose.int:

@@ -14,6 +14,14 @@ Deliver = Callable[..., Tensor]
 """Takes what each pixel sends and, if that is still to be scaled, each pixel's step."""
 
 
+def suits_taps(layer: Layer) -> bool:
+    """Even at stride 1, if a mirrored layer would fill its vectors or its window with zeros."""
+    if layer.backward_to is None or not layer.is_plain or layer.is_pointwise:
+        return False
+    is_one_window = layer.padding == (0, 0) and layer.weight.shape[2:] == layer.backward_to
+    return is_one_window or layer.weight.shape[1] <= 4
+
+
 def by_taps(layer: Layer) -> tuple[Layer, Deliver] | None:
     """One 1 × 1 convolution gives what each pixel sends through each tap. A loop delivers it."""
     if layer.backward_to is None or not layer.is_plain:
