@@ -15,7 +15,7 @@ from lpaa.models.devices import resolve_device
 
 
 def _speed(results: Results, data: Dataset, device: torch.device, options) -> None:
-    for label, name in speed.MODELS.items():
+    for label, name in speed.ALL_MODELS.items():
         results.measure("speed", label, speed.measure, name, data, device, options.random_weights)
 
 
@@ -35,7 +35,7 @@ def _compare(
     attack: lpaa.Attack, label: str, path: str, data: Dataset, device: torch.device, options
 ) -> dict:
     def run(attack: lpaa.Attack, label: str, path: str) -> RunFolder:
-        work, surrogates = options.work / label, (speed.MODELS.get(label, label),)
+        work, surrogates = options.work / label, (speed.ALL_MODELS.get(label, label),)
         return strength.make_run(attack, path, data, device, work, surrogates)
 
     clean = run(lpaa.DIM(), "ResNet-50", "fp32")
@@ -50,7 +50,8 @@ def _paths(results: Results, data: Dataset, device: torch.device, options) -> No
 
 def _surrogates(results: Results, data: Dataset, device: torch.device, options) -> None:
     *quick, slowest = list(speed.MODELS)[1:]
-    cases = {label: (lpaa.DIM(), label) for label in (*quick, "resnet50.a1_in1k", slowest)}
+    labels = *quick, "resnet50.a1_in1k", *speed.OTHER_MODELS, slowest
+    cases = {label: (lpaa.DIM(), label) for label in labels}
     cases |= {f"ResNet-18, seed {seed}": (lpaa.DIM(seed=seed), "ResNet-18") for seed in (1, 2, 3)}
     cases["DenseNet-121, seed 1"] = lpaa.DIM(seed=1), "DenseNet-121"
     for label in ("ResNet-50", "ViT-B"):

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.utils.flop_counter import FlopCounterMode
 
 from benchmarks.timing import seconds
+from lpaa.engine import paths
 from lpaa.engine.attention import UnfusedAttention
 from lpaa.engine.groups import with_full_groups
 from lpaa.engine.int8 import MOST_IMAGES
@@ -22,15 +23,20 @@ from lpaa.engine.workers import Workers
 
 
 def fastest_possible(model: nn.Module, image: Tensor, precision: str) -> float:
-    """Seconds per gradient, if nothing else took any time."""
+    """Seconds per gradient, if nothing else took any time. Attention is always in floats."""
     with FlopCounterMode(display=False) as forward, UnfusedAttention():
         logits = model(point := image[None].clone().requires_grad_())
     with FlopCounterMode(display=False) as backward:
         logits.backward(torch.ones_like(logits), inputs=[point])
-    return sum(
-        counter.get_total_flops() / _rate(precision, image.device, counter is backward)
-        for counter in (forward, backward)
-    )
+    path, total = PATHS.get(precision, PATHS["fused"]), 0.0
+    has_bf16 = path.dtype == torch.bfloat16 and (image.is_cuda or paths._cpu_has_bf16())
+    for counter, float_share in ((forward, path.float_share), (backward, 0)):
+        attention = counter.get_flop_counts()["Global"].get(torch.ops.aten.bmm, 0)
+        layers = counter.get_total_flops() - attention
+        floats = attention + float_share * layers
+        total += floats / _rate("bf16" if has_bf16 else "fused", image.device, backward=False)
+        total += (1 - float_share) * layers / _rate(path.name, image.device, counter is backward)
+    return total
 
 
 def integer_kernels(model: nn.Module, image: Tensor) -> float:
@@ -88,7 +94,7 @@ def _bare_kernel(layer: Layer, shape: torch.Size) -> Callable[[], Tensor]:
 
 @cache
 def _rate(precision: str, device: torch.device, backward: bool) -> float:
-    path, side = PATHS.get(precision, PATHS["fused"]), 8192 if device.type == "cuda" else 3072
+    path, side = PATHS[precision], 8192 if device.type == "cuda" else 2048
     matrix = torch.randn(side, side, device=device).to(path.dtype)
     graph = trace(lambda rows: [rows @ matrix], rows := matrix.clone())
     rewrite(graph)

@@ -22,6 +22,14 @@ MODELS = {
     "Swin-T": "swin_tiny_patch4_window7_224.ms_in1k",
     "ViT-B": "vit_base_patch16_224.augreg2_in21k_ft_in1k",
 }
+OTHER_MODELS = {
+    "VGG-16": "vgg16.tv_in1k",
+    "Inception-v3": "inception_v3.tv_in1k",
+    "MobileNetV2": "mobilenetv2_100.ra_in1k",
+    "EfficientNet-B0": "efficientnet_b0.ra_in1k",
+}
+"""Common surrogates that have no aim of their own."""
+ALL_MODELS = MODELS | OTHER_MODELS
 _SHORTENED = {"steps": 1, "gmi_steps": 1, "lpapi_steps": 1}
 
 

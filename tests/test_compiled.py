@@ -356,6 +356,16 @@ def test_a_linear_layer_on_a_transposed_input_is_one_product(order):
     compare(function, x, replaces=[aten.bmm.default], atol=2e-3)
 
 
+@given(st.integers(30, 40), st.integers(30, 70), st.integers(1, 40), st.booleans())
+def test_a_linear_layer_takes_its_sum_and_relu(rows, inputs, outputs, is_transposed):
+    def function(x, shortcut):
+        return (F.linear(x, drawn(outputs, inputs), drawn(outputs)) + shortcut).relu()
+
+    x, shortcut = drawn(rows, inputs), drawn(rows, outputs)
+    operands = (each.T.contiguous().T if is_transposed else each for each in (x, shortcut))
+    compare(function, *operands, replaces=[aten.relu.default], atol=1e-3)
+
+
 def test_a_batch_of_different_constant_matrices_stays_a_batch():
     compare(lambda x: x.bmm(drawn(3, 4, 5)), drawn(3, 2, 4))
 

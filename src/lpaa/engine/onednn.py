@@ -91,7 +91,23 @@ def _convolution(layer: Layer, shape: torch.Size) -> Kernel:
     return kernel
 
 
+def _product_as_convolution(layer: Layer, shape: torch.Size) -> Kernel:
+    rows, inputs = shape
+    pointwise = replace(layer, weight=layer.weight[:, :, None, None]).to(layer.weight.dtype)
+    convolve = _convolution(pointwise, torch.Size((1, inputs, rows, 1)))
+
+    def kernel(*matrices: Tensor) -> Tensor:
+        images = (each.contiguous().view(1, rows, 1, -1).permute(0, 3, 1, 2) for each in matrices)
+        return convolve(*images)[0, :, :, 0].T
+
+    return kernel
+
+
 def _product(layer: Layer, shape: torch.Size) -> Kernel:
+    # With AVX2 a convolution is a sixth quicker. On longer rows it can take three times as long.
+    is_avx2 = torch.backends.cpu.get_cpu_capability() == "AVX2"
+    if is_avx2 and layer.weight.dtype == torch.float32 and min(shape) >= 32 and shape[1] <= 2048:
+        return _product_as_convolution(layer, shape)
     weight = mkldnn._reorder_linear_weight(layer.weight.contiguous(), shape[0])
     bias, relu = layer.bias, layer.relu
 
