@@ -11,6 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from lpaa.engine import paths
+from lpaa.engine.attention import UnfusedAttention
 from lpaa.engine.concatenation import GrowingConcatenation
 from lpaa.engine.elementwise import Elementwise
 from lpaa.engine.formulas import ROUGH_FORMULAS
@@ -364,6 +365,14 @@ def test_a_linear_layer_takes_its_sum_and_relu(rows, inputs, outputs, is_transpo
     x, shortcut = drawn(rows, inputs), drawn(rows, outputs)
     operands = (each.T.contiguous().T if is_transposed else each for each in (x, shortcut))
     compare(function, *operands, replaces=[aten.relu.default], atol=1e-3)
+
+
+@pytest.mark.parametrize(("tokens", "is_fused"), [(512, False), (513, True)])
+def test_attention_stays_fused_among_many_tokens(tokens, is_fused):
+    with UnfusedAttention():
+        graph = trace(lambda x: [F.scaled_dot_product_attention(x, x, x)], drawn(1, 1, tokens, 8))
+
+    assert any(node.target is aten.bmm.default for node in graph.nodes) != is_fused
 
 
 def test_a_batch_of_different_constant_matrices_stays_a_batch():

@@ -92,6 +92,16 @@ def test_pna_holds_attention_constant(prepare):
     assert not torch.allclose(found, gradient(model, *batch))
 
 
+@pytest.mark.parametrize("name", ["mifgsm", "pna"])
+def test_attention_among_many_tokens_has_the_same_gradient(name):
+    model, batch = small_transformer().float(), small_batch(1, (3, 48, 48), dtype=torch.float32)
+    expected = changed_gradient(name, unfused(model), *batch)
+
+    found = changed_gradient(name, model, *batch, "fused")
+
+    assert (found - expected).norm() < 1e-4 * expected.norm()
+
+
 @pytest.mark.parametrize("precision", ["fp32", "fused"])
 @pytest.mark.parametrize("need_weights", [False, True])
 def test_pna_reaches_into_multihead_attention(need_weights, precision):

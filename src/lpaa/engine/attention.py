@@ -24,9 +24,15 @@ class UnfusedAttention(TorchFunctionMode):
         if operation_name(func) == "scaled_dot_product_attention":
             names = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal")
             given = dict(zip(names, args, strict=False)) | kwargs
-            if not any(given.pop(name, 0) for name in ("dropout_p", "is_causal", "enable_gqa")):
+            is_plain = not any(given.pop(n, 0) for n in ("dropout_p", "is_causal", "enable_gqa"))
+            if is_plain and self.unfuses(given["query"], given["key"]):
                 return self.attend(**given)
         return func(*args, **kwargs)
+
+    def unfuses(self, query: Tensor, key: Tensor) -> bool:
+        """Large matrices leave the cache, and keeping them for the backward pass fills memory."""
+        # A CPU may only emulate the fused kernel's bfloat16.
+        return query.dtype != torch.float32 or query.shape[-2] * key.shape[-2] <= 512**2
 
     def attend(
         self,

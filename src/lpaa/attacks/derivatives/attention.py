@@ -35,6 +35,9 @@ class _EditAttention(UnfusedAttention):
                 return self._edited(result)
         return result
 
+    def unfuses(self, query: Tensor, key: Tensor) -> bool:
+        return True
+
     def weights(self, scores: Tensor) -> Tensor:
         return self._edited(scores.softmax(-1))
 
