@@ -375,6 +375,48 @@ def test_attention_stays_fused_among_many_tokens(tokens, is_fused):
     assert any(node.target is aten.bmm.default for node in graph.nodes) != is_fused
 
 
+def test_fused_attention_takes_rows_that_were_dense_only_in_the_trace():
+    def function(x):
+        tokens = x + drawn(1, 1, 16, 40).mT  # a pass follows its last operand's layout
+        return F.scaled_dot_product_attention(tokens, tokens, tokens)
+
+    compare(function, drawn(1, 1, 40, 16), atol=1e-3)
+
+
+@pytest.mark.parametrize("is_additive", [False, True])
+def test_unfused_attention_gives_zeros_to_a_token_that_attends_to_none(is_additive):
+    x, mask = drawn(2, 3, 5, 8).requires_grad_(), torch.ones(5, 5).tril(-1).bool()
+    mask = drawn(5, 5).where(mask, -math.inf) if is_additive else mask
+    expected = F.scaled_dot_product_attention(x, x, x, mask)
+
+    with UnfusedAttention():
+        found = F.scaled_dot_product_attention(x, x, x, mask)
+        rough = F.scaled_dot_product_attention(*[x.bfloat16()] * 3, mask)
+
+    assert not found[:, :, 0].any()
+    torch.testing.assert_close(found, expected)
+    torch.testing.assert_close(*(torch.autograd.grad(e, x, x.detach()) for e in (found, expected)))
+    torch.testing.assert_close(rough.float(), expected, atol=0.1, rtol=0)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_a_product_that_is_read_twice_is_not_written_over(dtype):
+    weights = drawn(8, 8).to(dtype).expand(2, 8, 8)
+
+    def function(x):
+        y = x.bmm(weights)
+        doubled = y * 2
+        return y.bmm(weights.mT) + doubled.cos()
+
+    compare(function, drawn(2, 5, 8).to(dtype), atol=1e-3)
+
+
+@pytest.mark.parametrize("rows", [2, 40])
+@pytest.mark.parametrize("bias", [drawn(40, 2)[:, 1], drawn(1).expand(40)])
+def test_a_bias_may_have_any_stride(bias, rows):
+    compare(lambda x: F.linear(x, drawn(40, 32), bias), drawn(rows, 32), atol=1e-3)
+
+
 def test_a_batch_of_different_constant_matrices_stays_a_batch():
     compare(lambda x: x.bmm(drawn(3, 4, 5)), drawn(3, 2, 4))
 

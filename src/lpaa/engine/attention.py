@@ -10,6 +10,21 @@ from torch.overrides import TorchFunctionMode
 
 from lpaa.engine.outputs import operation_name
 
+FUSED_ON_CPU = (
+    torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default,
+    torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.default,
+)
+
+
+def with_dense_rows(operation: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """These kernels assume dense rows, which a graph may lack though its trace had them."""
+
+    def dense(each: Any) -> Any:
+        is_spread = isinstance(each, Tensor) and each.ndim == 4 and each.stride(-1) != 1
+        return each.contiguous() if is_spread else each
+
+    return operation(*map(dense, args), **{name: dense(each) for name, each in kwargs.items()})
+
 
 class UnfusedAttention(TorchFunctionMode):
     """On a CPU the fused kernel's backward pass is the slower one at an image's few tokens."""
@@ -44,11 +59,14 @@ class UnfusedAttention(TorchFunctionMode):
     ) -> Tensor:
         key = key.contiguous()  # the product would copy it transposed, which is slower
         scores = (query * (query.shape[-1] ** -0.5 if scale is None else scale)) @ key.mT
-        if attn_mask is not None and attn_mask.dtype == torch.bool:
-            scores = scores.masked_fill(~attn_mask, -torch.inf)
-        elif attn_mask is not None:
-            scores = scores + attn_mask
-        return self.weights(scores) @ value
+        if attn_mask is None:
+            return self.weights(scores) @ value
+        if attn_mask.dtype == torch.bool:
+            attn_mask = torch.where(attn_mask, 0, -torch.inf)
+        bias = attn_mask.to(scores.dtype)
+        # A token that may attend to none gets zeros, where a softmax would give NaN.
+        attends = (bias != -torch.inf).any(-1, keepdim=True)
+        return self.weights(scores + bias.where(attends, 0)) @ value * attends.to(value.dtype)
 
     def weights(self, scores: Tensor) -> Tensor:
         return scores.softmax(-1)

@@ -56,6 +56,12 @@ def insert_before(node: Node, operation: Callable[..., Any], *args: Any, **unlik
     return new
 
 
+def share_memory(new: Node, other: Node) -> None:
+    """One is a view of the other, so no pass may write over either."""
+    value_of(new).memory = value_of(other).memory
+    value_of(new).memory.views += 1
+
+
 def become(node: Node, other: Node) -> None:
     """Take the place of a node that was just inserted, and that nothing reads."""
     substitute(node, other.target, *other.args)  # type: ignore[arg-type]

@@ -97,7 +97,8 @@ class Layer:
         weight = self.weight.to(dtype)
         if self.is_convolution:
             weight = torch.empty_like(weight, memory_format=torch.channels_last).copy_(weight)
-        return replace(self, weight=weight, bias=None if self.bias is None else self.bias.to(dtype))
+        bias = None if self.bias is None else self.bias.to(dtype).contiguous()  # as oneDNN assumes
+        return replace(self, weight=weight, bias=bias)
 
     def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
         """The portable kernel."""

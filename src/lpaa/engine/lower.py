@@ -1,12 +1,14 @@
 """Give each operation of a rewritten graph the fastest kernel that its device has."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, cast
 
 import torch
 from torch import Tensor
 from torch.fx import Graph, Node
 
+from lpaa.engine.attention import FUSED_ON_CPU, with_dense_rows
 from lpaa.engine.backward import by_phase, flipped
 from lpaa.engine.batch_norm import guarded_backward
 from lpaa.engine.endings import fuse_relu, fuse_residual, take_over_bias
@@ -107,6 +109,8 @@ def lower(
             node.target = operation.to(value_of(node).dtype)
         elif operation is aten.native_batch_norm_backward.default:
             node.target = guarded_backward
+        elif operation in FUSED_ON_CPU:
+            node.target = partial(with_dense_rows, operation)
         elif node.op == "call_function" and is_movable(node):
             if operation in RESHAPES:
                 # Our kernels give channels-last results, which the trace may not have had.

@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from lpaa.engine.graphs import insert_before, is_read_once, substitute
+from lpaa.engine.graphs import insert_before, is_read_once, share_memory, substitute
+from lpaa.engine.jit import FLOATS
 from lpaa.engine.trace import value_of
 
 aten = torch.ops.aten
@@ -21,7 +22,7 @@ def plain_product(node: Node) -> bool:
     x, weights = node.args
     if not (isinstance(x, Node) and isinstance(weights, Tensor) and weights.numel()):
         return False
-    if len(weights) > 1 and weights.stride(0):
+    if weights.dtype not in FLOATS or (len(weights) > 1 and weights.stride(0)):
         return False
     (inputs, outputs), count = weights.shape[1:], value_of(x).shape[:2].numel()
 
@@ -32,6 +33,8 @@ def plain_product(node: Node) -> bool:
     flat = rows(inputs, aten.view.default, x, (count, inputs))  # it will copy if it must
     product = rows(outputs, aten.mm.default, flat, weights[0])
     substitute(node, aten.view.default, product, value_of(node).shape)
+    share_memory(flat, x)
+    share_memory(product, node)
     return True
 
 

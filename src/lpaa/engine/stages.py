@@ -12,7 +12,7 @@ from torch.fx import Node
 from lpaa.engine.copies import has_vectors
 from lpaa.engine.elementwise import Elementwise
 from lpaa.engine.formulas import FORMULAS
-from lpaa.engine.graphs import RESHAPES, become, insert_before, is_movable, substitute
+from lpaa.engine.graphs import RESHAPES, become, insert_before, is_movable, share_memory, substitute
 from lpaa.engine.image_rounding import ImageRounding
 from lpaa.engine.layers import Layer
 from lpaa.engine.products import Product, row_strides
@@ -75,8 +75,7 @@ def _pixels_read(node: Node, layer: Layer) -> Node:
     *others, height, width = value_of(source).shape
     shape = torch.Size((*others, -(-height // down), -(-width // across)))
     read = insert_before(node, lambda x: x[:, :, ::down, ::across], source, shape=shape)
-    value_of(read).memory = value_of(source).memory
-    value_of(read).memory.views += 1
+    share_memory(read, source)
     return read
 
 
