@@ -13,7 +13,7 @@ from lpaa.engine.attention import UnfusedAttention
 from lpaa.engine.groups import with_full_groups
 from lpaa.engine.int8 import MOST_IMAGES
 from lpaa.engine.layers import Layer
-from lpaa.engine.lower import lower
+from lpaa.engine.lower import Kernels, lower
 from lpaa.engine.paths import PATHS
 from lpaa.engine.products import quantised
 from lpaa.engine.program import Program
@@ -29,13 +29,14 @@ def fastest_possible(model: nn.Module, image: Tensor, precision: str) -> float:
     with FlopCounterMode(display=False) as backward:
         logits.backward(torch.ones_like(logits), inputs=[point])
     path, total = PATHS.get(precision, PATHS["fused"]), 0.0
+    device = image.device
     has_bf16 = path.dtype == torch.bfloat16 and (image.is_cuda or paths._cpu_has_bf16())
+    float_rate = _rate(PATHS["bf16" if has_bf16 else "fused"], device, backward=False)
     for counter, float_share in ((forward, path.float_share), (backward, 0)):
         attention = counter.get_flop_counts()["Global"].get(torch.ops.aten.bmm, 0)
         layers = counter.get_total_flops() - attention
-        floats = attention + float_share * layers
-        total += floats / _rate("bf16" if has_bf16 else "fused", image.device, backward=False)
-        total += (1 - float_share) * layers / _rate(path.name, image.device, counter is backward)
+        total += (attention + float_share * layers) / float_rate
+        total += (1 - float_share) * layers / _rate(path, device, backward=counter is backward)
     return total
 
 
@@ -92,12 +93,17 @@ def _bare_kernel(layer: Layer, shape: torch.Size) -> Callable[[], Tensor]:
     )
 
 
+def _rate(path: paths.Path, device: torch.device, *, backward: bool) -> float:
+    return _best_rate(path.kernels(device, backward=backward), path.dtype, device)
+
+
 @cache
-def _rate(precision: str, device: torch.device, backward: bool) -> float:
-    path, side = PATHS[precision], 8192 if device.type == "cuda" else 2048
-    matrix = torch.randn(side, side, device=device).to(path.dtype)
+def _best_rate(kernels: Kernels, dtype: torch.dtype, device: torch.device) -> float:
+    """Of many tries, since a slow spell would lower the limit."""
+    side = 8192 if device.type == "cuda" else 2048
+    matrix = torch.randn(side, side, device=device).to(dtype)
     graph = trace(lambda rows: [rows @ matrix], rows := matrix.clone())
     rewrite(graph)
-    lower(graph, kernels := path.kernels(device, backward=backward), kernels)
+    lower(graph, kernels, kernels)
     product = Program(graph)
-    return 2 * side**3 / min(seconds(lambda: product(rows)) for _ in range(6))
+    return 2 * side**3 / min(seconds(lambda: product(rows)) for _ in range(100))

@@ -49,6 +49,11 @@ def _table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
     return "\n".join(f"| {' | '.join(map(str, line))} |" for line in lines)
 
 
+def _short(number: float) -> str:
+    """Three digits, with no exponent at a thousand."""
+    return f"{float(f'{number:.3g}'):g}"
+
+
 def _speed(section: Section) -> str:
     peers = {"plain": "Plain loop", "autocast": "Under autocast", "torchattack": "torchattack"}
     peers = {key: title for key, title in peers.items() if key in section["ResNet-50"]["ms"]}
@@ -57,7 +62,7 @@ def _speed(section: Section) -> str:
         ms, own = result["ms"], result["ms"]["lpaa"]
         rows.append([
             model + " (random weights)" * result["random_weights"], f"`{result['path']}`",
-            f"{own:.3g}", *(f"{ms[key]:.3g} (**{ms[key] / own:.1f}×**)" for key in peers),
+            _short(own), *(f"{_short(ms[key])} (**{ms[key] / own:.1f}×**)" for key in peers),
             *(["{0:.1f}–{2:.1f}×".format(*result["ratios"])] if on_cpu else []),
             f"{ms['limit'] / own:.0%}",
             *([f"{ms['plain'] / ms['integer_kernels']:.1f}×"] if on_cpu else []),
