@@ -398,6 +398,15 @@ def test_a_changed_derivative_keeps_the_signs_of_its_faint_parts(precision, monk
     assert (signs[0] == signs[1]).float().mean() > 0.95
 
 
+@pytest.mark.parametrize(
+    ("side", "images"), [(112, 16), (224, 4), (299, 4), (384, 4), (512, 4), (1000, 2), (2000, 1)]
+)
+def test_a_chunk_has_two_images_for_each_core_unless_they_are_huge(side, images, monkeypatch):
+    monkeypatch.setattr(paths, "worker_count", lambda: 2)
+
+    assert paths.chunk_size(torch.device("cpu"), torch.Size((3, side, side))) == images
+
+
 def test_portable_kernels_match_too(monkeypatch):
     monkeypatch.setattr(paths.Path, "kernels", lambda *_, **__: Kernels())
 

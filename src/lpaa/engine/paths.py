@@ -152,9 +152,12 @@ def viewed_batch(device: torch.device, shape: torch.Size) -> float:
 
 def chunk_size(device: torch.device, shape: torch.Size) -> int:
     """Images to attack together: enough that one probe of each fills the device."""
-    if device.type == "cpu":
-        return _usual_images_in(max(4, MOST_IMAGES * worker_count()), shape)
-    return micro_batch(device, shape, fast=True)
+    most = micro_batch(device, shape, fast=True)
+    if device.type != "cpu":
+        return most
+    # Each core's program has its rows to fill, however large they are.
+    rows = max(4, MOST_IMAGES * worker_count())
+    return min(max(rows, _usual_images_in(rows, shape)), most)
 
 
 def suits_single_cores(device: torch.device, shape: torch.Size, batch_size: int) -> bool:
