@@ -158,10 +158,10 @@ def _attack_success(section: Section) -> str:
 def _attack_times(section: Section) -> str:
     def peer(result: Section) -> str:
         ms = result["torchattack_ms"]
-        return f"{ms:.3g} (**{ms / result['ms']:.1f}×**)" if ms else ""
+        return f"{_short(ms)} (**{ms / result['ms']:.1f}×**)" if ms else ""
 
     rows = (
-        [label, f"{r['ms']:.3g}", f"{r['to_mifgsm']:.2f}", peer(r)] for label, r in section.items()
+        [label, _short(r["ms"]), f"{r['to_mifgsm']:.2f}", peer(r)] for label, r in section.items()
     )
     return _table(["Attack", "ms per gradient", "To MI-FGSM's", "torchattack, ms"], rows)
 

@@ -11,8 +11,8 @@ MOST_ROWS_PER_CORE = 8
 
 def even_blocks(images: int, rows_each: int, limit: int) -> Iterator[Block]:
     """Of about equal size, up to the limit."""
-    for block in _parts(images, _even_size(images, limit)):
-        for rows in _parts(rows_each, _even_size(rows_each, limit // len(block))):
+    for block in _parts(images, even_size(images, limit)):
+        for rows in _parts(rows_each, even_size(rows_each, limit // len(block))):
             yield slice(block.start, block.stop), rows
 
 
@@ -30,7 +30,7 @@ def tapering_blocks(images: int, rows_each: int, unit: int, cores: int) -> Itera
             yield slice(block.start, block.stop), rows
 
 
-def _even_size(total: int, limit: int) -> int:
+def even_size(total: int, limit: int) -> int:
     return math.ceil(total / math.ceil(total / limit))
 
 

@@ -207,9 +207,15 @@ class Index:
 
     def tiles(self, side: int) -> Iterator[tuple["Index", "Index", "Index"]]:
         """Each tile's number, their count, and its start. The last overlaps its neighbour."""
-        count = (self + (side - 1)) // side
+        count = self.tile_count(side)
         for number in count:
-            yield number, count, (number * side).within(self - (side - 1))
+            yield number, count, self.tile_start(number, side)
+
+    def tile_count(self, side: int) -> "Index":
+        return (self + (side - 1)) // side
+
+    def tile_start(self, number: "Index", side: int) -> "Index":
+        return (number * side).within(self - (side - 1))
 
     def lanes(self) -> Iterator[Lanes]:
         """A loop over a row of this length, a vector at a time."""

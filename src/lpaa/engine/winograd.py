@@ -15,6 +15,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from lpaa.engine.blocks import even_size
 from lpaa.engine.jit import LANES, Index, Lanes, Pointer, Vector, kernel, row_length
 from lpaa.engine.layers import Layer
 from lpaa.engine.lower import Kernel
@@ -120,16 +121,15 @@ def winograd(layer: Layer, shape: torch.Size, tiling: Tiling) -> Kernel:
 
 def _bands(strips: int, most: int) -> tuple[int, list[int]]:
     """How many strips of tiles a band has, and where each band starts. The last may overlap."""
-    each = -(-strips // -(-strips // most))
+    each = even_size(strips, most)
     return each, [min(start, strips - each) for start in range(0, strips, each)]
 
 
 def _strip(tiling: Tiling, number: Index, height: Index) -> tuple[Index, Index]:
     """Its image, and its first line of the result. An image's last strip may overlap."""
-    per_image = (height + (tiling.writes - 1)) // tiling.writes
+    per_image = height.tile_count(tiling.writes)
     image = number // per_image
-    top = (number - image * per_image) * tiling.writes
-    return image, top.within(height - (tiling.writes - 1))
+    return image, height.tile_start(number - image * per_image, tiling.writes)
 
 
 def _mixture(
