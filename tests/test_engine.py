@@ -3,6 +3,7 @@
 import gc
 import threading
 import weakref
+from functools import partial
 
 import pytest
 import torch
@@ -13,7 +14,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import lpaa
-from lpaa.engine import fast
+from lpaa.engine import fast, paths
 from lpaa.engine.engine import Engine
 from lpaa.engine.workers import Workers
 
@@ -214,3 +215,27 @@ def test_blocks_cover_each_row_once_within_the_batch_size(images, rows, batch_si
         visits[index, numbers] += 1
 
     assert (visits == 1).all()
+
+
+@pytest.mark.parametrize(("batch_size", "most_viewed"), [(None, 20), (4, 4)])
+def test_a_large_card_views_several_batches_at_once_unless_the_user_caps_them(
+    batch_size, most_viewed, monkeypatch
+):
+    viewed, evaluated = [], []
+
+    class Counting(lpaa.View):
+        def __call__(self, points, draw):
+            viewed.append(len(points))
+            return points
+
+    images, attack = X.double(), lpaa.get_attack(Counting(), "sim", steps=2)
+    expected = lpaa.get_attack("sim", steps=2)(net().double(), images, Y)
+    model = nn.Sequential(Apply(lambda x: evaluated.append(len(x)) or x), net().double())
+    on_a_card = partial(paths.viewed_batch, torch.device("cuda"))
+    monkeypatch.setattr(paths, "_gibibytes", lambda _: 80)
+    monkeypatch.setattr(paths, "viewed_batch", lambda _, *rest: on_a_card(*rest))
+    monkeypatch.setattr(paths, "micro_batch", lambda *_, **__: 6)
+
+    assert_close(attack(model, images, Y, batch_size=batch_size), expected)
+    assert max(viewed) == most_viewed
+    assert max(evaluated) <= 5

@@ -3,15 +3,17 @@
 from collections import OrderedDict
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
+from itertools import chain
+from operator import attrgetter
 from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
 
-from lpaa.engine.callers_model import tensors_of
-
-_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+_hooks_of = attrgetter(
+    "_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"
+)
 
 
 @dataclass(frozen=True)
@@ -43,11 +45,13 @@ def forget(model: nn.Module) -> None:
 
 def _fingerprint(model: nn.Module, logits: Tensor) -> Hashable:
     # Version counters would be cheaper, but miss writes through `.data`.
-    tensors = [t.detach() for t in tensors_of(model) if t.is_floating_point() and t.numel()]
-    norms = torch.stack(torch._foreach_norm(tensors)).tolist() if tensors else []
-    structure = [
-        (id(module), *(handle for kind in _HOOKS for handle in getattr(module, kind)))
-        for module in model.modules()
-    ]
+    structure, tensors = [], []
+    for module in model.modules():  # once: a quick GPU waits for this at every call
+        structure += id(module), *chain(*_hooks_of(module))
+        for each in *module._parameters.values(), *module._buffers.values():
+            if each is not None and each.is_floating_point() and each.numel():
+                tensors.append(each)
+    with torch.no_grad():
+        norms = torch.stack(torch._foreach_norm(tensors)).tolist() if tensors else []
     versions = [(t.data_ptr(), 0 if t.is_inference() else t._version) for t in tensors]
     return tuple(structure), tuple(versions), tuple(norms), tuple(logits.flatten().tolist())

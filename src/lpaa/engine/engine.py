@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from lpaa.engine import paths
-from lpaa.engine.blocks import Block, even_blocks, tapering_blocks
+from lpaa.engine.blocks import Block, even_blocks, even_size, tapering_blocks
 from lpaa.engine.cache import cache_for
 from lpaa.engine.callers_model import placement_of
 from lpaa.engine.fast import Core, Fast
@@ -108,11 +108,11 @@ class Engine:
         return nullcontext()
 
     def blocks(self, images: int, rows_each: int, *, viewed: bool = False) -> Iterator[Block]:
-        """Cover an images × rows grid with rectangles of about equal size that fit a batch."""
+        """Cover an images × rows grid with rectangles of about equal size, to take at once."""
         limit = self.batch_size
         if viewed:
-            limit = int(min(limit, paths.viewed_batch(self.device, self._largest)))
-        return even_blocks(images, rows_each, limit)
+            limit = paths.viewed_batch(self.device, self._largest, limit)
+        return even_blocks(images, rows_each, min(limit, self._batch_size or limit))
 
     def fold_blocks[Outcome](
         self,
@@ -210,7 +210,8 @@ class Engine:
                         "fewer surrogates, or pass --device cpu."
                     ) from error
                 self._shrink(len(points) // 2)
-        pieces = zip(points.split(self.batch_size), labels.split(self.batch_size), strict=True)
+        size = even_size(len(points), self.batch_size)  # each size takes a program of its own
+        pieces = zip(points.split(size), labels.split(size), strict=True)
         losses, gradients = zip(*(self._evaluate(*piece) for piece in pieces), strict=True)
         return Evaluation(torch.cat(losses), torch.cat(gradients))
 

@@ -136,8 +136,7 @@ def is_large(shape: torch.Size) -> bool:
 def micro_batch(device: torch.device, shape: torch.Size, *, fast: bool) -> int:
     """The most rows to evaluate at once."""
     if device.type == "cuda":
-        gibibytes = torch.cuda.get_device_properties(device).total_memory / 2**30
-        return _usual_images_in(min(160, 16 * math.ceil(gibibytes / 4)), shape)
+        return _usual_images_in(min(160, 16 * math.ceil(_gibibytes(device) / 4)), shape)
     if device.type != "cpu":
         return _usual_images_in(16, shape)
     if fast:
@@ -145,9 +144,17 @@ def micro_batch(device: torch.device, shape: torch.Size, *, fast: bool) -> int:
     return _usual_images_in(min(16, 2 * torch.get_num_threads()), shape)
 
 
-def viewed_batch(device: torch.device, shape: torch.Size) -> float:
-    """The most rows that go through views at once. Past it, each temporary is fresh pages."""
-    return _usual_images_in(4 * worker_count(), shape) if device.type == "cpu" else math.inf
+def viewed_batch(device: torch.device, shape: torch.Size, batch_size: int) -> int:
+    """The most rows that go through views at once."""
+    if device.type == "cpu":  # past this, each temporary is fresh pages
+        return min(batch_size, _usual_images_in(4 * worker_count(), shape))
+    # A large card would wait for Python to start a view's hundreds of kernels for each batch.
+    batches = min(4, math.ceil(_gibibytes(device) / 20)) if device.type == "cuda" else 1
+    return batches * batch_size
+
+
+def _gibibytes(device: torch.device) -> float:
+    return torch.cuda.get_device_properties(device).total_memory / 2**30
 
 
 def chunk_size(device: torch.device, shape: torch.Size) -> int:
