@@ -14,7 +14,7 @@ from lpaa.engine import paths
 from lpaa.engine.attention import UnfusedAttention
 from lpaa.engine.concatenation import GrowingConcatenation
 from lpaa.engine.elementwise import Elementwise
-from lpaa.engine.formulas import ROUGH_FORMULAS
+from lpaa.engine.formulas import FORMULAS, ROUGH_FORMULAS
 from lpaa.engine.jit import kernel
 from lpaa.engine.lower import lower
 from lpaa.engine.onednn import OneDNN
@@ -140,13 +140,18 @@ def test_bfloat16_is_rounded_once_for_a_whole_term():
     assert torch.equal(term(x, y), (x.double() * y + x).bfloat16())
 
 
-def test_bfloat16s_rough_gelu_is_right_to_a_thousandth():
-    x = torch.cat([torch.linspace(-9, 9, 2001), torch.tensor([-1e15, 1e15, math.nan])])
+@pytest.mark.parametrize(
+    "name", [name for name in FORMULAS if FORMULAS[name] is not ROUGH_FORMULAS[name]], ids=str
+)
+def test_rough_formulas_are_right_to_a_thousandth(name):
+    operation, *form = name if isinstance(name, tuple) else [name]
+    x = torch.cat([torch.linspace(-20, 20, 4001), torch.tensor([-100, 100, -1e5, 1e5, math.nan])])
+    inputs = [torch.ones_like(x), x] if "backward" in str(operation) else [x]
 
-    for operation, inputs in (aten.gelu, [x]), (aten.gelu_backward, [torch.ones_like(x), x]):
-        term = ROUGH_FORMULAS[operation.default], *[None] * len(inputs)
-        found = Elementwise(term, x.shape, x.dtype)(*inputs)
-        torch.testing.assert_close(found, operation(*inputs), atol=1e-3, rtol=1e-4, equal_nan=True)
+    found = Elementwise((ROUGH_FORMULAS[name], *[None] * len(inputs)), x.shape, x.dtype)(*inputs)
+
+    expected = operation(*inputs, **{"approximate": each for each in form})
+    torch.testing.assert_close(found, expected, atol=1e-3, rtol=1e-4, equal_nan=True)
 
 
 @given(widths)

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from lpaa.engine.jit import LANES, Lanes, kernel, row_length
+from lpaa.engine.jit import LANES, kernel, row_length
 from lpaa.engine.products import row_strides
 from lpaa.engine.routes import Route, as_strides
 from lpaa.engine.rowwise import ROW_FORMULAS
@@ -57,9 +57,6 @@ class Elementwise:
         self._plans: dict[tuple[Strides, ...], _Plan] = {}
         self._width = 0 if self.axis is None else self.shape[self.axis]
         self._has_row_formula = has_any(self.term, ROW_FORMULAS)
-        # Part of a vector is slow to store, so a softmax's rows run over, each into the next,
-        # which is written later.
-        self._runs_over = self._has_row_formula and self._width % LANES > 0
 
     def settings(self, axis: int) -> dict[str, Any]:
         """For a pass that does more with the same term."""
@@ -83,16 +80,13 @@ class Elementwise:
     def _out(self, plan: _Plan, fitted: list[Tensor]) -> Tensor:
         if plan.in_place:
             return fitted[self.spare or 0]
-        if self._runs_over:
-            room = torch.empty(self.shape.numel() + LANES, dtype=self.dtype, device="cpu")
-            return room.as_strided(self.shape, plan.strides)
         return torch.empty_strided(self.shape, plan.strides, dtype=self.dtype, device="cpu")
 
     def _run(self, plan: _Plan, *tensors: Tensor) -> None:
         plan.run(*tensors, scratch.floats(self._width + LANES))
 
     def _kernel(self, *walk: Any) -> Callable[..., None]:
-        return _elementwise.given(self._runs_over, *walk)
+        return _elementwise.given(*walk)
 
     def _other_results(self) -> list[Strides]:
         """The strides of tensors that are walked after the operands."""
@@ -117,7 +111,7 @@ class Elementwise:
             else:
                 loops.append([self.shape[axis], *steps])
         (width, *_), *outer = loops
-        spare = None if self.spare is None or self._runs_over else readings[self.spare].strides
+        spare = None if self.spare is None else readings[self.spare].strides
         in_place = spare is not None and all(spare[axis] == strides[axis] for axis in axes)
         run = self._kernel(
             self.term,
@@ -154,9 +148,9 @@ class Elementwise:
 
 
 @kernel
-def _elementwise(runs_over: bool, *arguments: Any) -> None:
+def _elementwise(*arguments: Any) -> None:
     walk = Walk(*arguments)
     for row in walk.rows():
         out, values = row[0], walk.values(row)
         for at in walk.width.lanes():
-            out[Lanes(at.start) if runs_over else at] = values(at)
+            out[at] = values(at)

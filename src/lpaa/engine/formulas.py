@@ -47,26 +47,44 @@ def _gelu_backward(gradient: Vector, x: Vector) -> Vector:
     return gradient * (below + x * density)
 
 
-def _tanh_gate(x: Vector) -> Vector:
-    """What GELU's tanh form takes for the normal distribution."""
-    return _sigmoid(x * _polynomial(x * x, _TANH_TERMS))
+def _gated_by(sigmoid: Callable[[Vector], Vector]) -> dict[Any, Callable[..., Vector]]:
+    def tanh_gate(x: Vector) -> Vector:
+        """What GELU's tanh form takes for the normal distribution."""
+        return sigmoid(x * _polynomial(x * x, _TANH_TERMS))
+
+    def tanh_gelu_backward(gradient: Vector, x: Vector) -> Vector:
+        gate, slope = tanh_gate(x), _TANH_TERMS[0] + 3 * _TANH_TERMS[1] * x * x
+        return gradient * gate * (1 + (1 - gate) * x * slope)
+
+    def silu_backward(gradient: Vector, x: Vector) -> Vector:
+        gate = sigmoid(x)
+        return gradient * gate * (1 + x * (1 - gate))
+
+    return {
+        aten.sigmoid.default: sigmoid,
+        (aten.gelu.default, "tanh"): lambda x: x * tanh_gate(x),
+        (aten.gelu_backward.default, "tanh"): tanh_gelu_backward,
+        aten.silu.default: lambda x: x * sigmoid(x),
+        aten.silu_backward.default: silu_backward,
+    }
 
 
-def _tanh_gelu_backward(gradient: Vector, x: Vector) -> Vector:
-    gate, slope = _tanh_gate(x), _TANH_TERMS[0] + 3 * _TANH_TERMS[1] * x * x
-    return gradient * gate * (1 + (1 - gate) * x * slope)
+def _fitted(function: Callable[..., Any], degree: int, span: list[float]) -> list[float]:
+    fit = np.polynomial.Chebyshev.interpolate(function, degree, span)
+    return list(np.polynomial.Polynomial.cast(fit).coef.astype(float))
 
 
-def _silu_backward(gradient: Vector, x: Vector) -> Vector:
-    gate = _sigmoid(x)
-    return gradient * gate * (1 + x * (1 - gate))
+def _rough_sigmoid(x: Vector) -> Vector:
+    power = _hardtanh(x * -math.log2(math.e), -64, 64)  # nothing nears the slow subnormals
+    twos = power.rounded()
+    rest = _polynomial(power - twos, _fitted(np.exp2, 3, [-0.5, 0.5]))
+    return 1 / (rest * twos.power_of_two() + 1)
 
 
 def _rough_step(exact: Callable[[float], float]) -> Callable[[Vector], Vector]:
     """A polynomial for a curve that is symmetric about (0, 1/2), and flat beyond ±4."""
     slope = np.vectorize(lambda square: (exact(square**0.5) - 0.5) / square**0.5)
-    fit = np.polynomial.Chebyshev.interpolate(slope, 8, [0, 16])
-    terms = list(np.polynomial.Polynomial.cast(fit).coef.astype(float))
+    terms = _fitted(slope, 8, [0, 16])
 
     def step(x: Vector) -> Vector:
         x = _hardtanh(x, -4, 4)
@@ -101,14 +119,10 @@ FORMULAS: dict[Any, Callable[..., Vector]] = {
     aten.threshold_backward.default: lambda gradient, x, edge: x.choose("<=", edge, 0, gradient),
     aten.leaky_relu.default: lambda x, slope=0.01: _leaky_relu_backward(x, x, slope),
     aten.leaky_relu_backward.default: _leaky_relu_backward,
-    aten.sigmoid.default: _sigmoid,
     aten.sigmoid_backward.default: lambda gradient, gate: gradient * (1 - gate) * gate,
     aten.gelu.default: lambda x: x * _normal(x)[0],
     aten.gelu_backward.default: _gelu_backward,
-    (aten.gelu.default, "tanh"): lambda x: x * _tanh_gate(x),
-    (aten.gelu_backward.default, "tanh"): _tanh_gelu_backward,
-    aten.silu.default: lambda x: x * _sigmoid(x),
-    aten.silu_backward.default: _silu_backward,
+    **_gated_by(_sigmoid),
     aten.hardtanh.default: _hardtanh,
     aten.hardtanh_backward.default: _hardtanh_backward,
     aten.hardswish.default: lambda x: x * _hardtanh(x + 3, 0, 6) / 6,
@@ -127,10 +141,9 @@ _rough_gelu_slope = _rough_step(lambda x: NormalDist().cdf(x) + x * NormalDist()
 ROUGH_FORMULAS = FORMULAS | {
     aten.gelu.default: lambda x: x.at_least(-4) * _rough_normal(x),
     aten.gelu_backward.default: lambda gradient, x: gradient * _rough_gelu_slope(x),
+    **_gated_by(_rough_sigmoid),
 }
 """Twice as quick, and right to 0.001. Near 1, bfloat16 and bytes are no better than 0.002."""
 
-_GELUS = aten.gelu.default, aten.gelu_backward.default
-_SERIES = *_GELUS, *((each, "tanh") for each in _GELUS)
-_SERIES += aten.silu.default, aten.silu_backward.default, aten.sigmoid.default
+_SERIES = aten.gelu.default, aten.gelu_backward.default, *_gated_by(_sigmoid)
 LONG_FORMULAS = {table[each] for table in (FORMULAS, ROUGH_FORMULAS) for each in _SERIES}

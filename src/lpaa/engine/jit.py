@@ -128,6 +128,8 @@ class Lanes:
 
     start: "Index"
     mask: ir.Value | None = None
+    count: "Index | None" = None
+    """Of the lanes that the mask keeps."""
 
 
 class Total:
@@ -224,10 +226,11 @@ class Index:
             yield Lanes(block * LANES)
         if self.fills_vectors:
             return
-        code, rest = self.code, self.code.trunc((self - whole * LANES).value, _WORD)
+        code, count = self.code, self - whole * LANES
+        rest = code.trunc(count.value, _WORD)
         with code.if_then(code.icmp_signed(">", rest, _WORD(0))):
             mask = code.icmp_signed("<", _WORDS(list(range(LANES))), _spread(code, rest))
-            yield Lanes(whole * LANES, mask)
+            yield Lanes(whole * LANES, mask, count)
 
     def fold(
         self, term: Callable[[Lanes], Vector], join: Join = operator.add, start: float = 0.0
@@ -289,11 +292,26 @@ class Pointer:
         bits = code.trunc(bits, ir.VectorType(_STORED[self.dtype], LANES))
         if not isinstance(at, Lanes):
             code.store(code.extract_element(bits, _WORD(0)), (self + at).address)
-        elif at.mask is None:
+        elif at.count is None:
             code.store(bits, (self + at.start).address, align=1)
-        else:
+        elif _has_avx512():
             address = (self + at.start).address
             _intrinsic(code, "masked.store", ir.VoidType(), bits, address, _WORD(1), at.mask)
+        else:
+            (self + at.start)._store_first(at.count, bits)
+
+    def _store_first(self, count: Index, bits: ir.Value) -> None:
+        """A piece for each bit of the count. AVX2's masked stores are slow, and none takes bytes."""
+        code = self.code
+        with code.goto_block(code.function.entry_basic_block):
+            slot = code.alloca(bits.type)
+        code.store(bits, slot)
+        whole = Pointer(code, code.bitcast(slot, ir.PointerType()), self.dtype)
+        for size in (1 << level for level in LEVELS):
+            with code.if_then(code.icmp_signed(">", (count & size).value, _INDEX(0))):
+                done, piece = count & -2 * size, ir.VectorType(bits.type.element, size)
+                values = code.load((whole + done).address, typ=piece, align=1)
+                code.store(values, (self + done).address, align=1)
 
     def prefetch(self) -> None:
         """Start to bring this place into the cache. It may lie outside the tensor."""
@@ -440,10 +458,13 @@ def _compiled(function: Callable[..., None], kinds: tuple[Any, ...], count: int)
     return compiled
 
 
+def _has_avx512() -> bool:
+    """By PyTorch's word, so that `ATEN_CPU_CAPABILITY` holds both to the same vectors."""
+    return torch.backends.cpu.get_cpu_capability() == "AVX512"
+
+
 def _this_cpu() -> binding.TargetMachine:
-    """The vectors that PyTorch uses, so that `ATEN_CPU_CAPABILITY` holds both to the same."""
     binding.initialize_native_target()
     binding.initialize_native_asmprinter()
-    level = 4 if torch.backends.cpu.get_cpu_capability() == "AVX512" else 3
     target = binding.Target.from_default_triple()
-    return target.create_target_machine(cpu=f"x86-64-v{level}", jit=True)
+    return target.create_target_machine(cpu=f"x86-64-v{4 if _has_avx512() else 3}", jit=True)

@@ -40,7 +40,7 @@ def round_row(
     """Write a row as levels from 1 to 2 × reach + 1, whole vectors interleaved. Gives the step."""
 
     def size(at: Lanes) -> Vector:
-        spare[at] = x = value(at)
+        spare[Lanes(at.start)] = x = value(at)
         return abs(x)
 
     most, zero = width.fold(size, Vector.by_bits_at_least).at_least(TINY), (reach + 1).as_float()
@@ -49,5 +49,5 @@ def round_row(
         if at.mask is None:
             levels.interleave_bytes(at, spare[at] * per_step, zero)
         else:
-            levels[at] = spare[at] * per_step + zero
+            levels[at] = spare[Lanes(at.start)] * per_step + zero
     return most * (1 / reach.as_float())

@@ -41,7 +41,7 @@ class _Operand:
             for part in (0, LANES // 2) if self.along else ():  # a CPU cannot foresee these
                 (pointer + self.places[number + AHEAD] + part).prefetch()
             pointer += self.places[number]
-            at = Lanes(at.start.constant(0), at.mask)
+            at = replace(at, start=at.start.constant(0))
         return pointer[at if self.along else 0]
 
 
