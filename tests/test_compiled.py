@@ -202,15 +202,51 @@ def test_other_averages_keep_their_gradient(settings):
     compare(lambda x: F.avg_pool2d(x, *settings), drawn(2, 3, 6, 5))
 
 
-@given(st.sampled_from([1, 2, 6]), st.booleans())
-def test_group_norm_of_large_images(groups, is_weighted):
-    settings = (drawn(6), drawn(6).flip(0)) if is_weighted else ()
+@given(st.sampled_from([1, 2, 6]), st.sampled_from([6, 42]), st.booleans(), st.booleans())
+def test_group_norm_matches_in_either_layout(groups, channels, is_weighted, is_channels_last):
+    settings = drawn(2, channels) if is_weighted else ()
+    replaced = aten.native_group_norm.default, aten.native_group_norm_backward.default
+    layout = torch.channels_last if is_channels_last else torch.contiguous_format
 
     def function(x):
-        return F.group_norm(x, groups, *settings)
+        return F.group_norm(x, groups, *settings).relu()
 
-    x = (drawn(2, 6, 32, 33) * 3 + 5).contiguous(memory_format=torch.channels_last)
-    compare(function, x, replaces=[aten.native_group_norm_backward.default])
+    x = (drawn(2, channels, 7, 9) * 3 + 5).contiguous(memory_format=layout)
+    compare(function, x, replaces=replaced)
+
+
+def test_group_norms_that_the_loops_do_not_cover_are_left_alone():
+    compare(lambda x: F.group_norm(x, 2), drawn(2, 8, 5))
+    compare(lambda x, weight: F.group_norm(x, 2, weight), drawn(2, 8, 3, 5), drawn(8))
+
+
+@given(
+    st.permutations(range(4)),
+    st.sets(st.sampled_from([0, 2, -1]), min_size=1),
+    st.sampled_from([torch.sum, torch.mean]),
+    st.booleans(),
+    st.sampled_from([8, 33, 64]),
+)
+def test_sums_across_rows_match_in_any_layout(layout, over, reduce, keeps, width):
+    def function(x):
+        kept = x.sin()
+        return reduce(x * kept + 1, [*over], keeps) * reduce(kept, [*over], keeps) / 100
+
+    shape = 2, width, 3, 5
+    x = torch.empty_permuted(shape, layout).copy_(drawn(*shape))
+    replaced = [aten.sum.dim_IntList if reduce is torch.sum else aten.mean.dim]
+    compare(function, x, replaces=replaced if layout[-1] == 1 else [], atol=1e-4)
+
+
+def test_a_batch_norm_of_vectors_is_folded_or_fused():
+    weight, (mean, scale, shift) = drawn(9, 9), drawn(3, 9)
+
+    def normed(x):
+        return F.batch_norm(x, mean, mean.exp(), scale, shift)
+
+    replaced = aten.native_batch_norm.default, aten.native_batch_norm_backward.default
+    compare(lambda x: normed(F.linear(normed(x).relu(), weight)), drawn(9, 9), replaces=replaced)
+    compare(lambda x: F.linear(normed(x @ weight).relu(), weight), drawn(9, 9), replaces=replaced)
 
 
 def test_max_pooling_keeps_a_nan():

@@ -11,7 +11,7 @@ from torch.cuda import jiterator
 from torch.fx import Graph, Node
 
 from lpaa.engine.graphs import apply_rules, sole_source, substitute
-from lpaa.engine.layers import Affine, Layer
+from lpaa.engine.layers import Affine, Layer, by_channel
 from lpaa.engine.lower import Kernel, Kernels
 from lpaa.engine.program import Program
 from lpaa.engine.trace import value_of
@@ -89,8 +89,8 @@ def _fuse_sum_and_mask(mask: Node) -> None:
 def _fuse_affine_and_relu(relu: Node) -> None:
     source = sole_source(relu)
     if source and isinstance(affine := source.target, Affine) and affine.shift is not None:
-        dtype = value_of(relu).dtype
-        factors = (each.to(dtype).view(-1, 1, 1) for each in (affine.scale, affine.shift))
+        dtype, axes = value_of(relu).dtype, len(value_of(relu).shape)
+        factors = (by_channel(each.to(dtype), axes) for each in (affine.scale, affine.shift))
         substitute(relu, _fused("x * y + z < T(0) ? T(0) : T(x * y + z)"), *source.args, *factors)
 
 

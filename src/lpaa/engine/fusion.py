@@ -81,13 +81,15 @@ class _Fusion:
             is_rough = node.meta.get("rough") or value_of(node).dtype == torch.bfloat16
             return (ROUGH_FORMULAS if is_rough else FORMULAS)[formula_name(node)], *terms
 
-        def by_channel(values: Tensor) -> Term:
-            # An image's few channels would leave a vector empty, so they repeat along a line.
-            line = values.repeat(1, route.shape[-1] if len(values) < LANES else 1, 1)
-            return self.term(line.permute(2, 0, 1), route, is_own=False)
+        def constant(values: Tensor) -> Term:
+            if len(route.shape) == 4:
+                # An image's few channels would leave a vector empty, so they repeat along a line.
+                line = values.repeat(1, route.shape[-1] if len(values) < LANES else 1, 1)
+                values = line.permute(2, 0, 1)
+            return self.term(values, route, is_own=False)
 
-        scaled = operator.mul, *terms, by_channel(affine.scale)
-        return scaled if affine.shift is None else (operator.add, scaled, by_channel(affine.shift))
+        scaled = operator.mul, *terms, constant(affine.scale)
+        return scaled if affine.shift is None else (operator.add, scaled, constant(affine.shift))
 
 
 def _is_open(node: Node, route: Route) -> bool:

@@ -1,5 +1,6 @@
 """Small edits to traced graphs, and the conditions that make them safe."""
 
+import operator
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import Any
@@ -35,6 +36,13 @@ def is_read_once(source: Node, arguments: Iterable[Any]) -> bool:
     """Whether it is movable, has one reader, and stands once among these arguments of that."""
     is_once = sum(each is source for each in arguments) == 1
     return is_once and len(source.users) == 1 and is_movable(source)
+
+
+def first_result(node: Node) -> Node | None:
+    """Of an operation that gives a tuple, if nothing reads the rest and this is movable."""
+    uses = [(user.target, *user.args[1:]) for user in node.users]
+    result = next(iter(node.users)) if uses == [(operator.getitem, 0)] else None
+    return result if result and is_movable(result) else None
 
 
 def substitute(node: Node, operation: Callable[..., Any], *args: Any) -> None:

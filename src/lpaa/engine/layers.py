@@ -15,9 +15,14 @@ def pairs(*settings: list[int]) -> list[Pair]:
     return [(setting[0], setting[-1]) for setting in settings]
 
 
+def by_channel(values: Tensor, axes: int) -> Tensor:
+    """Shaped to broadcast along the second of this many axes."""
+    return values.view(-1, *[1] * (axes - 2))
+
+
 @dataclass(frozen=True, eq=False)
 class Affine:
-    """x * scale + shift, by channel of an (N, C, H, W) tensor."""
+    """x * scale + shift, by channel of an (N, C, H, W) or (N, C) tensor."""
 
     scale: Tensor
     shift: Tensor | None = None
@@ -35,10 +40,10 @@ class Affine:
         return replace(self, scale=self.scale.to(dtype), shift=shift)
 
     def __call__(self, x: Tensor) -> Tensor:
-        scale = self.scale.view(-1, 1, 1)
+        scale = by_channel(self.scale, x.ndim)
         if self.shift is None:
             return x * scale
-        return torch.addcmul(self.shift.view(-1, 1, 1), x, scale)
+        return torch.addcmul(by_channel(self.shift, x.ndim), x, scale)
 
 
 @dataclass(frozen=True, eq=False)
@@ -61,6 +66,10 @@ class Layer:
     """If set, this takes rows of bytes, and gives their unscaled sums in this shape."""
     zero_level: int | None = None
     """If set, this takes padded images of bytes, of which this one is 0, and gives their sums."""
+
+    def __post_init__(self) -> None:
+        if self.bias is not None:  # oneDNN and our loops assume that it is dense
+            object.__setattr__(self, "bias", self.bias.contiguous())
 
     @property
     def is_convolution(self) -> bool:
@@ -88,16 +97,17 @@ class Layer:
         return replace(self, weight=self._scaled(scale, first_axis=self.backward_to is not None))
 
     def _scaled(self, scale: Tensor, *, first_axis: bool) -> Tensor:
+        scale = by_channel(scale, self.weight.ndim)
         if first_axis:
-            return self.weight * scale[:, None, None, None]
+            return self.weight * scale[:, None]
         by_group = self.weight.unflatten(0, (self.groups, -1))
-        return (by_group * scale.view(self.groups, 1, -1, 1, 1)).flatten(0, 1)
+        return (by_group * scale.unflatten(0, (self.groups, 1, -1))).flatten(0, 1)
 
     def to(self, dtype: torch.dtype) -> Self:
         weight = self.weight.to(dtype)
         if self.is_convolution:
             weight = torch.empty_like(weight, memory_format=torch.channels_last).copy_(weight)
-        bias = None if self.bias is None else self.bias.to(dtype).contiguous()  # as oneDNN assumes
+        bias = None if self.bias is None else self.bias.to(dtype)
         return replace(self, weight=weight, bias=bias)
 
     def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
@@ -121,8 +131,7 @@ class Layer:
         return finish(out, residual, self.relu)
 
     def bias_or_zeros(self) -> Tensor:
-        bias = self.bias
-        return self.weight.new_zeros(len(self.weight)) if bias is None else bias.contiguous()
+        return self.weight.new_zeros(len(self.weight)) if self.bias is None else self.bias
 
     def reach(self, axis: int) -> int:
         return self.dilation[axis] * (self.weight.shape[2 + axis] - 1) + 1

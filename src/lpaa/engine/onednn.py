@@ -12,12 +12,13 @@ from lpaa.engine.concatenation import join_in_place
 from lpaa.engine.copies import compile_copy
 from lpaa.engine.fusion import fuse_elementwise
 from lpaa.engine.graphs import apply_rules, substitute
-from lpaa.engine.group_norm import replace_group_norm
+from lpaa.engine.group_norm import spell_out_group_norm
 from lpaa.engine.groups import fills_vectors, with_full_groups
 from lpaa.engine.layers import Layer, finish
 from lpaa.engine.lower import Kernel, Kernels
 from lpaa.engine.pooling import compile_pooling, mirror_average
 from lpaa.engine.rowwise import as_row_formula
+from lpaa.engine.sums import compile_sum
 from lpaa.engine.taps import by_taps, suits_taps
 from lpaa.engine.trace import value_of
 
@@ -56,11 +57,12 @@ class OneDNN(Kernels):
         return build(layer.to(dtype))
 
     def improve(self, graph: Graph) -> None:
-        apply_rules(reversed(graph.nodes), join_in_place, mirror_average, replace_group_norm)
+        apply_rules(reversed(graph.nodes), join_in_place, mirror_average, spell_out_group_norm)
         apply_rules(reversed(graph.nodes), as_row_formula)
         if not self.widens:
             apply_rules(reversed(graph.nodes), place_products)
         apply_rules(reversed(graph.nodes), compile_copy, fuse_elementwise, compile_pooling)
+        apply_rules(graph.nodes, compile_sum)
         if self.widens:
             apply_rules(graph.nodes, _widen_batched_product)
 

@@ -1,6 +1,5 @@
 """Rewrite a traced graph into few, large operations. The rules know operations, never models."""
 
-import operator
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -12,6 +11,7 @@ from torch.fx import Graph, Node
 from lpaa.engine.graphs import (
     RESHAPES,
     apply_rules,
+    first_result,
     is_movable,
     remove_dead_code,
     sole_source,
@@ -67,13 +67,10 @@ def _recognise(node: Node) -> bool:
     if found is None:
         return False
     operation, source = found
-    if "value" not in node.meta:  # a tuple, of which only the first item may be in use
-        if [(user.target, user.args[1]) for user in node.users] != [(operator.getitem, 0)]:
-            return False
-        (node,) = node.users
-    if not (isinstance(source, Node) and is_movable(node)):
+    result = node if "value" in node.meta else first_result(node)
+    if not (isinstance(source, Node) and result):
         return False
-    substitute(node, operation, source)
+    substitute(result, operation, source)
     return True
 
 
@@ -111,7 +108,7 @@ def _mm(node: Node, x: Any, weight: Any) -> Found:
 
 
 def _normalisation(x: Any, weight: Any, variance: Any, training: bool, eps: float) -> Tensor | None:
-    if training or not isinstance(x, Node) or len(value_of(x).shape) != 4:
+    if training or not isinstance(x, Node) or len(value_of(x).shape) not in (2, 4):
         return None
     if variance is None or not _constant(weight, variance):
         return None
@@ -167,7 +164,7 @@ def _fold_affine(node: Node) -> bool:
         return False
     before = source.target
     if isinstance(operation, Affine):
-        if isinstance(before, Affine) or (isinstance(before, Layer) and before.is_convolution):
+        if isinstance(before, Affine | Layer):
             substitute(node, before.then(operation), *source.args)
             return True
         # Scaling commutes with ReLU's mask, so it can pass through to the layer before.

@@ -7,7 +7,7 @@ import torch
 from torch.fx import Node
 
 from lpaa.engine.formulas import exp
-from lpaa.engine.graphs import become, insert_before, is_movable, substitute
+from lpaa.engine.graphs import become, first_result, insert_before, substitute
 from lpaa.engine.jit import FLOATS, Index, Lanes, Pointer, Vector
 from lpaa.engine.trace import value_of
 
@@ -108,9 +108,7 @@ def _is_over_rows(node: Node, over: int | list[int]) -> bool:
 
 def _result(norm: Node, over: list[int]) -> Node | None:
     """Its first, if nothing reads its statistics or its weights' gradients."""
-    result, *others = norm.users
-    is_alone = not others and result.args[1] == 0 and is_movable(result)
-    return result if is_alone and _is_over_rows(norm, over) else None
+    return first_result(norm) if _is_over_rows(norm, over) else None
 
 
 def _weighted(reader: Node, x: Node, weight: Any) -> Node:

@@ -14,7 +14,7 @@ from lpaa.engine.elementwise import Elementwise
 from lpaa.engine.formulas import FORMULAS
 from lpaa.engine.graphs import RESHAPES, become, insert_before, is_movable, share_memory, substitute
 from lpaa.engine.image_rounding import ImageRounding
-from lpaa.engine.layers import Layer
+from lpaa.engine.layers import Layer, by_channel
 from lpaa.engine.products import Product, row_strides
 from lpaa.engine.routes import MOVES
 from lpaa.engine.row_rounding import RowRounding
@@ -103,7 +103,7 @@ def _scale(last: Node, layer: Layer, sums: Node, steps: Node) -> None:
     def scaled() -> Node:
         result = insert_before(last, aten.mul.Tensor, sums, steps)
         if layer.bias is not None:
-            bias = layer.bias.contiguous().view(-1, *[1] * (layer.weight.ndim - 2))
+            bias = by_channel(layer.bias, layer.weight.ndim)
             result = insert_before(last, aten.add.Tensor, result, bias)
         return insert_before(last, aten.relu.default, result) if layer.relu else result
 

@@ -1,0 +1,81 @@
+"""Sums and means across rows, as over an image's pixels, in the pass that makes their terms."""
+
+from collections.abc import Callable, Collection
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+
+from lpaa.engine.elementwise import Elementwise, Strides
+from lpaa.engine.graphs import sole_source, substitute
+from lpaa.engine.jit import FLOATS, kernel
+from lpaa.engine.products import row_strides
+from lpaa.engine.terms import Walk
+from lpaa.engine.trace import value_of
+
+aten = torch.ops.aten
+_SHORTEST_ROW = 8
+
+
+def compile_sum(node: Node) -> bool:
+    """Offer nodes once their formulas are fused."""
+    if node.target not in (aten.sum.dim_IntList, aten.mean.dim) or node.kwargs:
+        return False
+    (source,), result = node.all_input_nodes, value_of(node)
+    value, named = value_of(source), node.args[1]
+    if not named or value.dtype not in FLOATS or value.shape.numel() < _SHORTEST_ROW:
+        return False
+    over = {range(len(value.shape))[each] for each in named}  # type: ignore[index, union-attr]
+    axis = value.inner_axis
+    if axis in over or value.shape[axis] < _SHORTEST_ROW:
+        return False
+    terms, operands = Elementwise(None, value.shape, value.dtype), node.args[:1]
+    fused = source.target
+    if type(fused) is Elementwise and fused.axis in (None, axis) and sole_source(node):
+        terms, operands = fused, source.args
+    is_mean = node.target is aten.mean.dim
+    summing = Summing(replace(terms, dtype=result.dtype), axis, over, result.shape, is_mean=is_mean)
+    substitute(node, summing, *operands)
+    return True
+
+
+class Summing(Elementwise):
+    """Adds up a term's rows, which lie along `axis`, in float32. The result has `result_shape`."""
+
+    def __init__(
+        self,
+        source: Elementwise,
+        axis: int,
+        over: Collection[int],
+        result_shape: torch.Size,
+        *,
+        is_mean: bool,
+    ) -> None:
+        super().__init__(**source.settings(axis))
+        kept = [1 if at in over else size for at, size in enumerate(self.shape)]
+        self._sums = torch.empty_strided(kept, row_strides(kept, axis), device="meta")
+        self._result = result_shape, self._sums.view(result_shape).stride()
+        self._count = self.shape.numel() // result_shape.numel() if is_mean else 1
+
+    def __call__(self, *operands: Tensor) -> Tensor:
+        plan, fitted = self._fit(operands)
+        sums = torch.empty_strided(*self._result, dtype=torch.float32, device="cpu").zero_()
+        self._run(plan, sums, *fitted, sums)
+        return (sums.div_(self._count) if self._count > 1 else sums).to(self.dtype)
+
+    def _kernel(self, *walk: Any) -> Callable[..., None]:
+        return _add_rows.given(*walk)
+
+    def _other_results(self) -> list[Strides]:
+        return [self._sums.expand(self.shape).stride()]
+
+
+@kernel
+def _add_rows(*arguments: Any) -> None:
+    walk = Walk(*arguments)
+    for row in walk.rows():
+        sums, values = row[-1], walk.values(row)
+        for at in walk.width.lanes():
+            sums[at] += values(at)
