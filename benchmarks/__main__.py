@@ -32,30 +32,31 @@ def _scaling(results: Results, data: Dataset, device: torch.device, options) -> 
 
 
 def _compare(
-    attack: lpaa.Attack, label: str, path: str, data: Dataset, device: torch.device, options
+    attacks: list[lpaa.Attack], label: str, path: str, data: Dataset, device: torch.device, options
 ) -> dict:
     def run(attack: lpaa.Attack, label: str, path: str) -> RunFolder:
         work, surrogates = options.work / label, (speed.ALL_MODELS.get(label, label),)
         return strength.make_run(attack, path, data, device, work, surrogates)
 
     clean = run(lpaa.DIM(), "ResNet-50", "fp32")
-    return strength.compare(run(attack, label, path), run(attack, label, "fp32"), clean, device)
+    runs, exact = ([run(attack, label, each) for attack in attacks] for each in (path, "fp32"))
+    return strength.compare(runs, exact, clean, device)
 
 
 def _paths(results: Results, data: Dataset, device: torch.device, options) -> None:
     for path in strength.default_paths(device):
-        call = _compare, lpaa.DIM(), "ResNet-50", path, data, device, options
+        call = _compare, [lpaa.DIM()], "ResNet-50", path, data, device, options
         results.measure("paths", path, *call)
 
 
 def _surrogates(results: Results, data: Dataset, device: torch.device, options) -> None:
     *quick, slowest = list(speed.MODELS)[1:]
     labels = *quick, "resnet50.a1_in1k", *speed.OTHER_MODELS, slowest
-    cases = {label: (lpaa.DIM(), label) for label in labels}
-    cases |= {f"ResNet-18, seed {seed}": (lpaa.DIM(seed=seed), "ResNet-18") for seed in (1, 2, 3)}
-    cases["DenseNet-121, seed 1"] = lpaa.DIM(seed=1), "DenseNet-121"
+    cases = {label: ([lpaa.DIM()], label) for label in labels}
+    cases["ResNet-18, 8 seeds"] = [lpaa.DIM(seed=seed) for seed in range(8)], "ResNet-18"
+    cases["DenseNet-121, seed 1"] = [lpaa.DIM(seed=1)], "DenseNet-121"
     for label in ("ResNet-50", "ViT-B"):
-        cases[f"{label}, by Sprint"] = lpaa.get_attack("sprint", gradients=10), label
+        cases[f"{label}, by Sprint"] = [lpaa.get_attack("sprint", gradients=10)], label
     for name, case in cases.items():
         results.measure("surrogates", name, _compare, *case, "auto", data, device, options)
 
@@ -63,7 +64,7 @@ def _surrogates(results: Results, data: Dataset, device: torch.device, options) 
 def _headline(results: Results, data: Dataset, device: torch.device, options) -> None:
     def rates(name: str, images: Dataset) -> dict:
         run = strength.make_run(lpaa.get_attack(name), "auto", images, device, options.work)
-        return strength.rates(run, run, device)
+        return strength.rates([run], run, device)
 
     for name in ("mifgsm", "lpaa"):
         results.measure("headline", name, rates, name, data[:48])

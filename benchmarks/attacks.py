@@ -72,7 +72,7 @@ def success(label: str, data: Dataset, device: torch.device, work: Path) -> dict
     run = strength.make_run(
         attack, "auto", data[: case.images], device, work / label, case.surrogates
     )
-    return strength.rates(run, run, device)
+    return strength.rates([run], run, device)
 
 
 def timing(label: str, data: Dataset, device: torch.device, random_weights: bool) -> dict[str, Any]:

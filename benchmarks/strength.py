@@ -20,6 +20,9 @@ from lpaa.models.inspected import Inspected
 TARGETS = ("ResNet-18", "ResNeXt-50", "ViT-B", "Swin-T")
 _load = cache(lpaa.load_model)
 
+Runs = list[RunFolder]
+"""One attack's, with a seed each."""
+
 
 def default_paths(device: torch.device) -> list[str]:
     """The exact path, and each path that rounds and that `auto` can end on."""
@@ -70,13 +73,16 @@ def outcomes(run: RunFolder, clean: RunFolder, device: torch.device) -> tuple[ND
     return adversarial != labels, original == labels
 
 
-def rates(run: RunFolder, clean: RunFolder, device: torch.device) -> dict[str, Any]:
-    fooled, correct = outcomes(run, clean, device)
+def _pooled(runs: Runs, clean: RunFolder, device: torch.device) -> NDArray:
+    """(2, seeds × targets, images)"""
+    return np.concatenate([outcomes(run, clean, device) for run in runs], 1)
+
+
+def rates(runs: Runs, clean: RunFolder, device: torch.device) -> dict[str, Any]:
+    (fooled, correct), manifest = _pooled(runs, clean, device), runs[0].manifest()
     mean, interval = mean_rate(fooled, correct)
-    counts = zip(
-        _targets(run), (fooled & correct).sum(1).tolist(), correct.sum(1).tolist(), strict=True
-    )
-    manifest = run.manifest()
+    sums = (each.sum(1).reshape(len(runs), -1).sum(0) for each in (fooled & correct, correct))
+    counts = zip(_targets(runs[0]), *(each.tolist() for each in sums), strict=True)
     return {
         "path": manifest["precision"],
         "images": manifest["images"],
@@ -87,17 +93,15 @@ def rates(run: RunFolder, clean: RunFolder, device: torch.device) -> dict[str, A
     }
 
 
-def compare(
-    run: RunFolder, exact: RunFolder, clean: RunFolder, device: torch.device
-) -> dict[str, Any]:
+def compare(runs: Runs, exact: Runs, clean: RunFolder, device: torch.device) -> dict[str, Any]:
     """The paired difference in mean success, and a one-sided sign-flip test for a loss."""
-    (fooled, correct), (reference, _) = (outcomes(each, clean, device) for each in (run, exact))
+    (fooled, correct), (reference, _) = (_pooled(each, clean, device) for each in (runs, exact))
     weights = correct / correct.sum(1, keepdims=True) / len(correct)
     by_image = ((fooled.astype(int) - reference) * weights).sum(0)
     generator, shape = np.random.default_rng(0), (10_000, len(by_image))
     resampled = generator.choice(by_image, shape).sum(1)
     flipped = generator.choice([-1, 1], shape) @ by_image
-    return rates(run, clean, device) | {
+    return rates(runs, clean, device) | {
         "difference": round(float(by_image.sum()), 4),
         "difference_interval": np.quantile(resampled, [0.025, 0.975]).round(4).tolist(),
         "p_loss": round(float((flipped <= by_image.sum() + 1e-12).mean()), 3),

@@ -144,13 +144,13 @@ def test_bfloat16_is_rounded_once_for_a_whole_term():
     "name", [name for name in FORMULAS if FORMULAS[name] is not ROUGH_FORMULAS[name]], ids=str
 )
 def test_rough_formulas_are_right_to_a_thousandth(name):
-    operation, *form = name if isinstance(name, tuple) else [name]
+    operation, form = (name[0], {"approximate": name[1]}) if type(name) is tuple else (name, {})
     x = torch.cat([torch.linspace(-20, 20, 4001), torch.tensor([-100, 100, -1e5, 1e5, math.nan])])
     inputs = [torch.ones_like(x), x] if "backward" in str(operation) else [x]
 
     found = Elementwise((ROUGH_FORMULAS[name], *[None] * len(inputs)), x.shape, x.dtype)(*inputs)
 
-    expected = operation(*inputs, **{"approximate": each for each in form})
+    expected = operation(*inputs, **form)
     torch.testing.assert_close(found, expected, atol=1e-3, rtol=1e-4, equal_nan=True)
 
 
@@ -329,6 +329,21 @@ def test_copies_and_stacks_may_have_any_layout(layout, order, width):
 
     shape = 2, 32, 3, width
     compare(function, torch.empty_permuted(shape, layout).copy_(drawn(*shape)), atol=1e-4)
+
+
+@given(st.sampled_from([2, 4, 31]), st.booleans(), st.permutations(range(4)))
+def test_a_layer_across_heads_needs_no_transposed_copy(outputs, has_bias, layout):
+    weight, bias = drawn(outputs, 4), drawn(outputs) if has_bias else None
+
+    def function(x):
+        return F.linear(x.permute(0, 2, 3, 1), weight, bias).permute(0, 3, 1, 2).softmax(-1)
+
+    x = torch.empty_permuted((2, 4, 5, 7), layout).copy_(drawn(2, 4, 5, 7))
+    compare(function, x)
+    graph = trace(lambda x: [function(x)], x.contiguous())
+    rewrite(graph)
+    lower(graph, OneDNN(), OneDNN())
+    assert aten.clone.default not in {node.target for node in graph.nodes}
 
 
 @st.composite

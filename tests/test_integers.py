@@ -502,3 +502,22 @@ def test_a_product_that_is_written_to_through_a_view_stays_right(kernels):
         return F.linear(h, weight)
 
     assert max(lowered(function, drawn(2, 5, 40), kernels)[1]) < 0.04
+
+
+def test_branches_that_read_a_tensor_alike_round_it_once(kernels):
+    x, weights = drawn(2, 32, 4, 4), drawn(4, 32, 32, 1, 3)
+    wide = [(weights[0], 0), (weights[1], (0, 1)), (weights[2], (0, 1))]
+    branches = [*wide, (weights[3, ..., :1], 0), (weights[3, ..., 1:2], 0)]
+
+    def function(x):
+        x = x.relu()
+        return torch.cat([F.conv2d(x, weight, padding=pad) for weight, pad in branches], 3)
+
+    graph = trace(lambda x: [function(x)], x.clone())
+    rewrite(graph)
+    lower(graph, kernels, kernels)
+
+    # One for each padding. Without VNNI, the 1 × 1 layers take rows.
+    count = sum(isinstance(node.target, ImageRounding | RowRounding) for node in graph.nodes)
+    assert count == (3 if isinstance(kernels, NarrowInt8) else 2)
+    assert worst_row(Program(graph)(x)[0], function(x), 1) < 0.05

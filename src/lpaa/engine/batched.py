@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from lpaa.engine.graphs import RESHAPES, is_read_once, sole_source, substitute
-from lpaa.engine.jit import FLOATS
+from lpaa.engine.graphs import RESHAPES, is_movable, is_read_once, sole_source, substitute
+from lpaa.engine.jit import FLOATS, LANES
+from lpaa.engine.layers import Layer
 from lpaa.engine.trace import value_of
 
 aten = torch.ops.aten
@@ -66,6 +67,31 @@ def _product_behind(node: Node) -> tuple[_Product, Node] | None:
             return None
         product = replace(product, matrices=shape[-2:], is_transposed=not product.is_transposed)
     return product, found[1]
+
+
+def mix_planes(node: Node) -> bool:
+    """A thin layer across attention's heads, as in CaiT, needs no copy that puts them last."""
+    product = sole_source(node) if node.target in RESHAPES else None
+    if not (product and isinstance(layer := product.target, Layer)) or layer.is_convolution:
+        return False
+    is_thin = max(layer.weight.shape) < LANES and value_of(node).dtype == torch.float32
+    if not is_thin or len(product.args) > 1 or layer.relu:
+        return False
+    (x,) = product.all_input_nodes
+    while x.target in (*RESHAPES, aten.clone.default) and is_movable(x):
+        (x,) = x.all_input_nodes
+    shape, strides = value_of(x).shape, value_of(x).strides
+    keeps_rows = shape == (*value_of(node).shape[:-1], layer.weight.shape[1])
+    if len(shape) < 3 or not keeps_rows or strides[-2] != 1:
+        return False
+
+    def mixed(rows: Tensor) -> Tensor:
+        planes = layer.weight.expand(len(rows), -1, -1).bmm(rows.flatten(1, -2).mT)
+        out = planes.mT.unflatten(1, shape[1:-1])
+        return out if layer.bias is None else out.add_(layer.bias)
+
+    substitute(node, mixed, x)
+    return True
 
 
 def _placed(shape: torch.Size, products: tuple[_Product, ...], *factors: Tensor) -> Tensor:

@@ -1,6 +1,6 @@
 """CUDA: fused convolutions and elementwise kernels, and whole programs replayed as CUDA graphs."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import cache
 from zlib import crc32
 
@@ -19,6 +19,7 @@ from lpaa.engine.trace import value_of
 aten = torch.ops.aten
 
 
+@dataclass(frozen=True)
 class CuDNN(Kernels):
     def forward(self, layer: Layer, shape: torch.Size, dtype: torch.dtype) -> Kernel:
         is_dense = layer.is_convolution and layer.groups == 1

@@ -22,7 +22,7 @@ def spell_out_group_norm(norm: Node) -> bool:
     if norm.target is not aten.native_group_norm.default:
         return False
     arguments: tuple[Any, ...] = norm.args
-    x, weight, bias, _, channels, _, groups, eps = arguments
+    x, weight, bias, *_, groups, eps = arguments
     items = {user.args[1]: user for user in norm.users}
     out = items.pop(0, None)
     backwards = {reader: first_result(reader) for item in items.values() for reader in item.users}

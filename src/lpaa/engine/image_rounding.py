@@ -1,6 +1,6 @@
 """Elementwise operations whose result leaves as bytes, ready for an integer convolution."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import torch
@@ -30,6 +30,10 @@ class ImageRounding(Elementwise):
         # Each reach leaves room for the floats to be stored as a larger bfloat16.
         self.zero, self._reach = (128, 127) if is_signed else (0, 254)
         self._strides = row_strides(self.padded, 1)
+
+    @property
+    def form(self) -> Hashable:
+        return self._padding, self._is_signed
 
     def of(self, source: Elementwise, *, keeps: bool) -> "ImageRounding":
         return ImageRounding(source, self._padding, is_signed=self._is_signed)

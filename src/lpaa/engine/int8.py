@@ -19,7 +19,7 @@ from lpaa.engine.layers import Layer
 from lpaa.engine.lower import Kernel
 from lpaa.engine.onednn import OneDNN
 from lpaa.engine.products import NarrowProduct, Product, quantised, rotated_weights, row_strides
-from lpaa.engine.stages import fuse_rounding, split_by_images, split_by_rows
+from lpaa.engine.stages import fuse_rounding, share_rounding, split_by_images, split_by_rows
 from lpaa.engine.taps import by_taps
 from lpaa.engine.trace import value_of
 from lpaa.engine.winograd import tiling_for, winograd
@@ -64,6 +64,7 @@ class Int8(OneDNN):
 
     def improve(self, graph: Graph) -> None:
         super().improve(graph)
+        apply_rules(graph.nodes, share_rounding)
         apply_rules(graph.nodes, fuse_rounding)
 
     def forward(self, layer: Layer, shape: torch.Size, dtype: torch.dtype) -> Kernel:

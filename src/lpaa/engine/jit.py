@@ -301,7 +301,7 @@ class Pointer:
             (self + at.start)._store_first(at.count, bits)
 
     def _store_first(self, count: Index, bits: ir.Value) -> None:
-        """A piece for each bit of the count. AVX2's masked stores are slow, and none takes bytes."""
+        """A piece for each bit of the count. AVX2's masked stores are slow, and lack bytes."""
         code = self.code
         with code.goto_block(code.function.entry_basic_block):
             slot = code.alloca(bits.type)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.fx import Graph, Node
 
-from lpaa.engine.batched import place_products
+from lpaa.engine.batched import mix_planes, place_products
 from lpaa.engine.concatenation import join_in_place
 from lpaa.engine.copies import compile_copy
 from lpaa.engine.fusion import fuse_elementwise
@@ -60,7 +60,7 @@ class OneDNN(Kernels):
         apply_rules(reversed(graph.nodes), join_in_place, mirror_average, spell_out_group_norm)
         apply_rules(reversed(graph.nodes), as_row_formula)
         if not self.widens:
-            apply_rules(reversed(graph.nodes), place_products)
+            apply_rules(reversed(graph.nodes), place_products, mix_planes)
         apply_rules(reversed(graph.nodes), compile_copy, fuse_elementwise, compile_pooling)
         apply_rules(graph.nodes, compile_sum)
         if self.widens:

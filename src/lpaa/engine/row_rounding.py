@@ -1,6 +1,6 @@
 """Elementwise operations whose result leaves as bytes, ready for an integer product."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import torch
@@ -34,6 +34,10 @@ class RowRounding(Elementwise):
         super().__init__(**source.settings(axis))
         self.product, self.steps_shape, self._keeps = product, steps_shape, keeps
         self._levels = product.layout(steps_shape.numel(), source.shape[axis])
+
+    @property
+    def form(self) -> Hashable:
+        return self.axis, self.product, self.steps_shape
 
     def of(self, source: Elementwise, *, keeps: bool) -> "RowRounding":
         return RowRounding(source, self.axis, self.product, self.steps_shape, keeps=keeps)

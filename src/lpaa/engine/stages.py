@@ -121,6 +121,21 @@ def _keeps_rows(node: Node) -> bool:
     return value_of(node).shape[-1:] == value_of(node.all_input_nodes[0]).shape[-1:]
 
 
+def share_rounding(node: Node) -> bool:
+    """Round a tensor once for all the layers that read it alike, as Inception's branches do."""
+    if not isinstance(rounding := node.target, RowRounding | ImageRounding):
+        return False
+    alike = (
+        user
+        for user in node.all_input_nodes[0].users
+        if isinstance(user.target, type(rounding)) and user.target.form == rounding.form
+    )
+    if (first := min(alike)) is not node:
+        node.replace_all_uses_with(first)
+        node.graph.erase_node(node)
+    return first is not node
+
+
 def fuse_rounding(node: Node) -> bool:
     """Round in the elementwise pass that makes the values."""
     rounding = node.target
