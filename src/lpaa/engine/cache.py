@@ -45,7 +45,8 @@ def forget(model: nn.Module) -> None:
 
 def _fingerprint(model: nn.Module, logits: Tensor) -> Hashable:
     # Version counters would be cheaper, but miss writes through `.data`.
-    structure, tensors = [], []
+    structure: list[int] = []
+    tensors = []
     for module in model.modules():  # once: a quick GPU waits for this at every call
         structure += id(module), *chain(*_hooks_of(module))
         for each in *module._parameters.values(), *module._buffers.values():

@@ -1,6 +1,6 @@
 """Elementwise operations whose result leaves as bytes, ready for an integer convolution."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -32,7 +32,7 @@ class ImageRounding(Elementwise):
         self._strides = row_strides(self.padded, 1)
 
     @property
-    def form(self) -> Hashable:
+    def form(self) -> tuple[object, ...]:
         return self._padding, self._is_signed
 
     def of(self, source: Elementwise, *, keeps: bool) -> "ImageRounding":

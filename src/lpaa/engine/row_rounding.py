@@ -1,6 +1,6 @@
 """Elementwise operations whose result leaves as bytes, ready for an integer product."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -36,7 +36,7 @@ class RowRounding(Elementwise):
         self._levels = product.layout(steps_shape.numel(), source.shape[axis])
 
     @property
-    def form(self) -> Hashable:
+    def form(self) -> tuple[object, ...]:
         return self.axis, self.product, self.steps_shape
 
     def of(self, source: Elementwise, *, keeps: bool) -> "RowRounding":
