@@ -51,6 +51,14 @@ def compare(function, *inputs, replaces=(), **tolerance):
     torch.testing.assert_close(list(inputs), before, equal_nan=True, atol=0, rtol=0)
 
 
+def lowered(function, x):
+    """The operations of its forward pass."""
+    graph = trace(lambda x: [function(x)], x)
+    rewrite(graph)
+    lower(graph, OneDNN(), OneDNN())
+    return [node.target for node in graph.nodes if node.op == "call_function"]
+
+
 def drawn(*shape):
     """By NumPy, so that a traced function may draw its constants."""
     return torch.from_numpy(np.random.default_rng(0).standard_normal(shape, np.float32))
@@ -145,7 +153,7 @@ def test_bfloat16_is_rounded_once_for_a_whole_term():
 )
 def test_rough_formulas_are_right_to_a_thousandth(name):
     operation, form = (name[0], {"approximate": name[1]}) if type(name) is tuple else (name, {})
-    x = torch.cat([torch.linspace(-20, 20, 4001), torch.tensor([-100, 100, -1e5, 1e5, math.nan])])
+    x = torch.cat([torch.linspace(-20, 20, 4001), torch.tensor([-100, 100, -1e9, 1e9, math.nan])])
     inputs = [torch.ones_like(x), x] if "backward" in str(operation) else [x]
 
     found = Elementwise((ROUGH_FORMULAS[name], *[None] * len(inputs)), x.shape, x.dtype)(*inputs)
@@ -238,6 +246,14 @@ def test_sums_across_rows_match_in_any_layout(layout, over, reduce, keeps, width
     compare(function, x, replaces=replaced if layout[-1] == 1 else [], atol=1e-4)
 
 
+def test_a_mean_over_a_flat_image_takes_one_pass_and_does_not_drift():
+    x = torch.full((1, 8, 224, 224), 0.1).contiguous(memory_format=torch.channels_last)
+
+    (mean,) = lowered(lambda x: (x * 3).mean((2, 3)), x)
+
+    torch.testing.assert_close(mean(x), torch.full((1, 8), 0.3), atol=0, rtol=5e-6)
+
+
 def test_a_batch_norm_of_vectors_is_folded_or_fused():
     weight, (mean, scale, shift) = drawn(9, 9), drawn(3, 9)
 
@@ -247,6 +263,7 @@ def test_a_batch_norm_of_vectors_is_folded_or_fused():
     replaced = aten.native_batch_norm.default, aten.native_batch_norm_backward.default
     compare(lambda x: normed(F.linear(normed(x).relu(), weight)), drawn(9, 9), replaces=replaced)
     compare(lambda x: F.linear(normed(x @ weight).relu(), weight), drawn(9, 9), replaces=replaced)
+    assert len(lowered(lambda x: normed(x @ weight), drawn(9, 9))) == 1
 
 
 def test_max_pooling_keeps_a_nan():
@@ -336,14 +353,11 @@ def test_a_layer_across_heads_needs_no_transposed_copy(outputs, has_bias, layout
     weight, bias = drawn(outputs, 4), drawn(outputs) if has_bias else None
 
     def function(x):
-        return F.linear(x.permute(0, 2, 3, 1), weight, bias).permute(0, 3, 1, 2).softmax(-1)
+        return F.linear(x.permute(0, 2, 3, 1), weight, bias).permute(0, 3, 1, 2).sin()
 
     x = torch.empty_permuted((2, 4, 5, 7), layout).copy_(drawn(2, 4, 5, 7))
     compare(function, x)
-    graph = trace(lambda x: [function(x)], x.contiguous())
-    rewrite(graph)
-    lower(graph, OneDNN(), OneDNN())
-    assert aten.clone.default not in {node.target for node in graph.nodes}
+    assert aten.clone.default not in lowered(function, x.contiguous())
 
 
 @st.composite

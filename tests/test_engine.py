@@ -217,14 +217,20 @@ def test_blocks_cover_each_row_once_within_the_batch_size(images, rows, batch_si
     assert (visits == 1).all()
 
 
-@pytest.mark.parametrize(("batch_size", "most_viewed"), [(None, 20), (4, 4)])
-def test_a_large_card_views_several_batches_at_once_unless_the_user_caps_them(
-    batch_size, most_viewed, monkeypatch
+@pytest.mark.parametrize(
+    ("batch", "cap", "room", "most_viewed", "most_evaluated"),
+    [(6, None, 99, 20, 5), (6, 4, 99, 4, 4), (4, None, 8, 4, 4), (1, None, 2, 1, 1)],
+    ids=["four batches", "capped", "out of memory", "out of memory at batches of one"],
+)
+def test_a_large_card_views_several_batches_at_once_if_it_may(
+    batch, cap, room, most_viewed, most_evaluated, monkeypatch
 ):
     viewed, evaluated = [], []
 
     class Counting(lpaa.View):
         def __call__(self, points, draw):
+            if len(points) > room:
+                raise torch.OutOfMemoryError
             viewed.append(len(points))
             return points
 
@@ -234,8 +240,14 @@ def test_a_large_card_views_several_batches_at_once_unless_the_user_caps_them(
     on_a_card = partial(paths.viewed_batch, torch.device("cuda"))
     monkeypatch.setattr(paths, "_gibibytes", lambda _: 80)
     monkeypatch.setattr(paths, "viewed_batch", lambda _, *rest: on_a_card(*rest))
-    monkeypatch.setattr(paths, "micro_batch", lambda *_, **__: 6)
+    monkeypatch.setattr(paths, "micro_batch", lambda *_, **__: batch)
 
-    assert_close(attack(model, images, Y, batch_size=batch_size), expected)
-    assert max(viewed) == most_viewed
-    assert max(evaluated) <= 5
+    assert_close(attack(model, images, Y, batch_size=cap), expected)
+    assert (max(viewed), max(evaluated)) == (most_viewed, most_evaluated)
+
+
+def test_a_model_may_hold_a_sparse_tensor():
+    model = net()
+    model.register_buffer("unused", torch.eye(3).to_sparse())
+
+    assert_close(engine_for(model).evaluate(X, Y).gradient, gradient(net(), X, Y))

@@ -46,13 +46,17 @@ def forget(model: nn.Module) -> None:
 def _fingerprint(model: nn.Module, logits: Tensor) -> Hashable:
     # Version counters would be cheaper, but miss writes through `.data`.
     structure: list[int] = []
-    tensors = []
+    tensors: list[Any] = []
     for module in model.modules():  # once: a quick GPU waits for this at every call
         structure += id(module), *chain(*_hooks_of(module))
-        for each in *module._parameters.values(), *module._buffers.values():
-            if each is not None and each.is_floating_point() and each.numel():
-                tensors.append(each)
+        tensors += filter(_has_norm, (*module._parameters.values(), *module._buffers.values()))
     with torch.no_grad():
         norms = torch.stack(torch._foreach_norm(tensors)).tolist() if tensors else []
     versions = [(t.data_ptr(), 0 if t.is_inference() else t._version) for t in tensors]
     return tuple(structure), tuple(versions), tuple(norms), tuple(logits.flatten().tolist())
+
+
+def _has_norm(tensor: Tensor | None) -> bool:
+    if tensor is None or tensor.layout is not torch.strided:
+        return False
+    return tensor.is_floating_point() and tensor.numel() > 0

@@ -78,6 +78,7 @@ class Engine:
         self._surrogate: Surrogate | None = None
         self._thread = _Thread()
         self._unreported: list[int] = []
+        self._views_several_batches = False
         self.chunk_size = paths.chunk_size(self.device, self._largest)
         self.gradients = 0
         self.on_gradients: Callable[[int], None] | None = None
@@ -112,7 +113,9 @@ class Engine:
         limit = self.batch_size
         if viewed:
             limit = paths.viewed_batch(self.device, self._largest, limit)
-        return even_blocks(images, rows_each, min(limit, self._batch_size or limit))
+            limit = min(limit, self._batch_size or limit)
+            self._views_several_batches = limit > self.batch_size
+        return even_blocks(images, rows_each, limit)
 
     def fold_blocks[Outcome](
         self,
@@ -187,9 +190,10 @@ class Engine:
             try:
                 return work()
             except RuntimeError as error:
-                if self.batch_size == 1 or not is_out_of_memory(error):
+                fewer = self.batch_size if self._views_several_batches else self.batch_size // 2
+                if not fewer or not is_out_of_memory(error):
                     raise
-            self._shrink(self.batch_size // 2)
+            self._shrink(fewer)
             self.gradients, self._unreported = counted, []
 
     def _evaluate(self, points: Tensor, labels: Tensor) -> Evaluation:
@@ -202,8 +206,8 @@ class Engine:
             except Unsupported as reason:
                 self._leave_path(reason)
             except RuntimeError as error:
-                if not is_out_of_memory(error):
-                    raise
+                if not is_out_of_memory(error) or self._views_several_batches:
+                    raise  # the views give way first
                 if len(points) == 1:
                     raise InputError(
                         f"Out of memory on {self.device}, even for one image. Lower --size, use "
@@ -243,7 +247,7 @@ class Engine:
 
     def _shrink(self, batch_size: int) -> None:
         log.info("Out of memory on %s. Going on with batches of %d.", self.device, batch_size)
-        self._batch_size = batch_size
+        self._batch_size, self._views_several_batches = batch_size, False
         if isinstance(self._surrogate, Fast):
             self._surrogate = None
             self._cache.programs.clear()

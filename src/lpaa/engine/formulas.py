@@ -75,10 +75,10 @@ def _fitted(function: Callable[..., Any], degree: int, span: list[float]) -> lis
 
 
 def _rough_sigmoid(x: Vector) -> Vector:
-    power = _hardtanh(x * -math.log2(math.e), -64, 64)  # nothing nears the slow subnormals
+    power = (x * -math.log2(math.e)).at_least(-64)
     twos = power.rounded()
     rest = _polynomial(power - twos, _fitted(np.exp2, 3, [-0.5, 0.5]))
-    return 1 / (rest * twos.power_of_two() + 1)
+    return x.choose("<", -44, 0, 1 / (rest * twos.power_of_two() + 1))
 
 
 def _rough_step(exact: Callable[[float], float]) -> Callable[[Vector], Vector]:

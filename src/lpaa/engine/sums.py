@@ -1,6 +1,6 @@
 """Sums and means across rows, as over an image's pixels, in the pass that makes their terms."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -23,11 +23,12 @@ def compile_sum(node: Node) -> bool:
     """Offer nodes once their formulas are fused."""
     if node.target not in (aten.sum.dim_IntList, aten.mean.dim) or node.kwargs:
         return False
-    (source,), result = node.all_input_nodes, value_of(node)
-    value, named = value_of(source), node.args[1]
+    if not isinstance(source := node.args[0], Node):
+        return False
+    value, result, named = value_of(source), value_of(node), node.args[1]
     if not named or value.dtype not in FLOATS or value.shape.numel() < _SHORTEST_ROW:
         return False
-    over = {range(len(value.shape))[each] for each in named}  # type: ignore[index, union-attr]
+    over = sorted(range(len(value.shape))[each] for each in named)  # type: ignore[index, union-attr]
     axis = value.inner_axis
     if axis in over or value.shape[axis] < _SHORTEST_ROW:
         return False
@@ -48,21 +49,24 @@ class Summing(Elementwise):
         self,
         source: Elementwise,
         axis: int,
-        over: Collection[int],
+        over: Sequence[int],
         result_shape: torch.Size,
         *,
         is_mean: bool,
     ) -> None:
         super().__init__(**source.settings(axis))
-        kept = [1 if at in over else size for at, size in enumerate(self.shape)]
+        # Along one axis here, and the others after: one long sum of like terms would drift.
+        *self._others, last = over
+        kept = [1 if at == last else size for at, size in enumerate(self.shape)]
         self._sums = torch.empty_strided(kept, row_strides(kept, axis), device="meta")
-        self._result = result_shape, self._sums.view(result_shape).stride()
+        self._result_shape = result_shape
         self._count = self.shape.numel() // result_shape.numel() if is_mean else 1
 
     def __call__(self, *operands: Tensor) -> Tensor:
         plan, fitted = self._fit(operands)
-        sums = torch.empty_strided(*self._result, dtype=torch.float32, device="cpu").zero_()
+        sums = torch.zeros_like(self._sums, dtype=torch.float32, device="cpu")
         self._run(plan, sums, *fitted, sums)
+        sums = (sums.sum(self._others) if self._others else sums).view(self._result_shape)
         return (sums.div_(self._count) if self._count > 1 else sums).to(self.dtype)
 
     def _kernel(self, *walk: Any) -> Callable[..., None]:
