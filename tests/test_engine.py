@@ -16,6 +16,7 @@ from torch.testing import assert_close
 import lpaa
 from lpaa.engine import fast, paths
 from lpaa.engine.engine import Engine
+from lpaa.engine.forward import FusedForward
 from lpaa.engine.workers import Workers
 
 X, Y = small_batch(4, dtype=torch.float32)
@@ -128,6 +129,23 @@ def test_the_cache_does_not_keep_a_model_alive():
     gc.collect()
 
     assert reference() is None
+
+
+@pytest.mark.parametrize("build", ["fused", "int8", "forward"])
+def test_no_copy_of_the_weights_waits_for_the_garbage_collector(build):
+    engine_for(net(), precision="int8").evaluate(X, Y)  # a first use leaves garbage of its imports
+    gc.collect()
+    gc.set_debug(gc.DEBUG_SAVEALL)
+    try:
+        if build == "forward":
+            FusedForward(net().requires_grad_(False), X.shape[1:])
+        else:
+            engine_for(net(), precision=build).evaluate(X, Y)
+        gc.collect()
+        assert not {torch.Tensor, nn.Parameter} & set(map(type, gc.garbage))
+    finally:
+        gc.set_debug(0)
+        gc.garbage.clear()
 
 
 def test_workers_start_without_room_for_their_heaps(monkeypatch):

@@ -16,6 +16,7 @@ from lpaa.engine.callers_model import private_copy
 from lpaa.engine.check import check
 from lpaa.engine.concatenation import GrowingConcatenation
 from lpaa.engine.cuda import Replay
+from lpaa.engine.graphs import discarding
 from lpaa.engine.lower import lower, mark_opening
 from lpaa.engine.paths import PATHS, Path, rows_per_program
 from lpaa.engine.probes import probe_images
@@ -138,14 +139,15 @@ class Fast:
         backward = self._path.kernels(device, backward=True, by_images=is_plain)
         probes = probe_images(like.shape[1:]).to(device)
         example = _tiled(probes[:1], rows), torch.zeros(rows, dtype=torch.long, device=device)
-        graph = trace(gradient, *example)
-        rewrite(graph)
-        opening = None
-        if self._path.float_share:
-            mark_opening(graph, self._path.float_share)
-            opening = PATHS["fused"].kernels(device, backward=False)
-        lower(graph, forward, backward, self._workers if device.type == "cpu" else None, opening)
-        program = Replay(Program(graph), *example) if device.type == "cuda" else Program(graph)
+        with discarding(trace(gradient, *example)) as graph:
+            rewrite(graph)
+            opening, workers = None, self._workers if device.type == "cpu" else None
+            if self._path.float_share:
+                mark_opening(graph, self._path.float_share)
+                opening = PATHS["fused"].kernels(device, backward=False)
+            lower(graph, forward, backward, workers, opening)
+            steps = Program(graph)
+        program = Replay(steps, *example) if device.type == "cuda" else steps
         known = self._cache.gradients.setdefault((self._objective, like.shape[1:]), {})
         check(self._path, partial(self._run, program, rows), self._exact, probes[1:], known)
         return program

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from lpaa.engine.attention import UnfusedAttention
 from lpaa.engine.callers_model import placement_of, private_copy
 from lpaa.engine.concatenation import GrowingConcatenation
+from lpaa.engine.graphs import discarding
 from lpaa.engine.lower import lower
 from lpaa.engine.outputs import logits_of
 from lpaa.engine.paths import PATHS, is_large
@@ -34,11 +35,11 @@ class FusedForward:
                 return [logits_of(copy(image.clone(memory_format=torch.channels_last)))]
 
         probes = probe_images(shape)
-        graph = trace(forward, probes[:1].clone())
-        rewrite(graph)
         kernels = PATHS["fused"].kernels(probes.device, backward=False)
-        lower(graph, kernels, kernels, self._workers)
-        self._program = Program(graph)
+        with discarding(trace(forward, probes[:1].clone())) as graph:
+            rewrite(graph)
+            lower(graph, kernels, kernels, self._workers)
+            self._program = Program(graph)
         expected = logits_of(copy(probes[1:3].clone()))
         tolerance = 1e-4 * float(expected.abs().max())
         torch.testing.assert_close(self(probes[1:3]), expected, rtol=0, atol=tolerance)

@@ -1,7 +1,8 @@
 """Small edits to traced graphs, and the conditions that make them safe."""
 
 import operator
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -11,6 +12,17 @@ from torch.fx import Graph, Node
 from lpaa.engine.trace import Memory, Value, value_of
 
 RESHAPES = (torch.ops.aten.view.default, torch.ops.aten._unsafe_view.default)
+
+
+@contextmanager
+def discarding(graph: Graph) -> Iterator[Graph]:
+    """Empty it afterwards. Its cycles would hold copies of the weights until a rare collection."""
+    try:
+        yield graph
+    finally:
+        for node in graph.nodes:
+            node.target, node.args, node.kwargs = "", (), {}
+        vars(graph).clear()  # its tables know the erased nodes too
 
 
 def is_movable(node: Node) -> bool:
