@@ -131,7 +131,7 @@ def test_the_cache_does_not_keep_a_model_alive():
     assert reference() is None
 
 
-@pytest.mark.parametrize("build", ["fused", "int8", "forward"])
+@pytest.mark.parametrize("build", ["fp32", "fused", "int8", "forward"])
 def test_no_copy_of_the_weights_waits_for_the_garbage_collector(build):
     engine_for(net(), precision="int8").evaluate(X, Y)  # a first use leaves garbage of its imports
     gc.collect()
@@ -140,7 +140,7 @@ def test_no_copy_of_the_weights_waits_for_the_garbage_collector(build):
         if build == "forward":
             FusedForward(net().requires_grad_(False), X.shape[1:])
         else:
-            engine_for(net(), precision=build).evaluate(X, Y)
+            lpaa.get_attack("sprint", gradients=1)(net(), X, Y, precision=build)
         gc.collect()
         assert not {torch.Tensor, nn.Parameter} & set(map(type, gc.garbage))
     finally:

@@ -37,6 +37,12 @@ class SoftBackward(Derivative):
             parts.append(SmoothReLU(sharpness=self.sharpness, scale="output"))
         with ExitStack() as stack:
             for part in parts:
-                stack.enter_context(suppress(NothingToChange))
-                stack.enter_context(part(models))
+                stack.enter_context(_if_it_applies(part, models))
             yield
+
+
+@contextmanager
+def _if_it_applies(part: Derivative, models: Sequence[nn.Module]) -> Iterator[None]:
+    """An error that reached the stack would keep the models and their images in a cycle."""
+    with suppress(NothingToChange), part(models):
+        yield
