@@ -73,15 +73,18 @@ def test_multihead_attention_has_no_product_but_attentions_own(precision, limit,
     with seeded(0):
         model = torchvision.models.VisionTransformer(64, 16, 2, 2, 64, 128, num_classes=5).eval()
         model.heads.head.weight.data.normal_()
-    graphs, build = [], fast.Program
-    monkeypatch.setattr(fast, "Program", lambda graph: graphs.append(graph) or build(graph))
+    steps, build = [], fast.Program
+
+    def noting(graph):
+        steps.extend((str(node.target), len(node.all_input_nodes)) for node in graph.nodes)
+        return build(graph)
+
+    monkeypatch.setattr(fast, "Program", noting)
 
     assert errors(model, precision).max() < limit
-
-    for graph in graphs:
-        assert not any("scaled_dot" in str(node.target) for node in graph.nodes)
-        products = [node for node in graph.nodes if node.target is torch.ops.aten.bmm.default]
-        assert {len(node.all_input_nodes) for node in products} == {2}  # no weights among them
+    assert not any("scaled_dot" in name for name, _ in steps)
+    # No weights among their factors.
+    assert {inputs for name, inputs in steps if name == "aten.bmm.default"} == {2}
 
 
 @pytest.mark.parametrize("device", DEVICES)
