@@ -153,7 +153,8 @@ def test_bfloat16_is_rounded_once_for_a_whole_term():
 )
 def test_rough_formulas_are_right_to_a_thousandth(name):
     operation, form = (name[0], {"approximate": name[1]}) if type(name) is tuple else (name, {})
-    x = torch.cat([torch.linspace(-20, 20, 4001), torch.tensor([-100, 100, -1e9, 1e9, math.nan])])
+    huge = 1e9 if form else 1e15  # the tanh form cubes it
+    x = torch.cat([torch.linspace(-20, 20, 4001), torch.tensor([-100, 100, -huge, huge, math.nan])])
     inputs = [torch.ones_like(x), x] if "backward" in str(operation) else [x]
 
     found = Elementwise((ROUGH_FORMULAS[name], *[None] * len(inputs)), x.shape, x.dtype)(*inputs)
@@ -221,6 +222,17 @@ def test_group_norm_matches_in_either_layout(groups, channels, is_weighted, is_c
 
     x = (drawn(2, channels, 7, 9) * 3 + 5).contiguous(memory_format=layout)
     compare(function, x, replaces=replaced)
+
+
+@given(st.sampled_from([1, 2, 6]), st.booleans())
+def test_group_norm_of_large_images(groups, is_weighted):
+    settings = (drawn(6), drawn(6).flip(0)) if is_weighted else ()
+
+    def function(x):
+        return F.group_norm(x, groups, *settings)
+
+    x = (drawn(2, 6, 32, 33) * 3 + 5).contiguous(memory_format=torch.channels_last)
+    compare(function, x, replaces=[aten.native_group_norm_backward.default])
 
 
 def test_group_norms_that_the_loops_do_not_cover_are_left_alone():

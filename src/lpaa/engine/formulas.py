@@ -143,7 +143,7 @@ ROUGH_FORMULAS = FORMULAS | {
     aten.gelu_backward.default: lambda gradient, x: gradient * _rough_gelu_slope(x),
     **_gated_by(_rough_sigmoid),
 }
-"""Twice as quick, and right to 0.001. Near 1, bfloat16 and bytes are no better than 0.002."""
+"""Quicker, and right to 0.001. Near 1, bfloat16 and bytes are no better than 0.002."""
 
 _SERIES = aten.gelu.default, aten.gelu_backward.default, *_gated_by(_sigmoid)
 LONG_FORMULAS = {table[each] for table in (FORMULAS, ROUGH_FORMULAS) for each in _SERIES}

@@ -88,6 +88,14 @@ def become(node: Node, other: Node) -> None:
     node.graph.erase_node(other)
 
 
+def merge_into_first(node: Node, twins: Iterable[Node]) -> bool:
+    """Give its readers the earliest of these nodes, which have its value and include it."""
+    if (first := min(twins)) is not node:
+        node.replace_all_uses_with(first)
+        node.graph.erase_node(node)
+    return first is not node
+
+
 def remove_dead_code(graph: Graph) -> None:
     for node in reversed(graph.nodes):
         if _is_dead(node):

@@ -13,6 +13,7 @@ from lpaa.engine.graphs import (
     apply_rules,
     first_result,
     is_movable,
+    merge_into_first,
     remove_dead_code,
     sole_source,
     substitute,
@@ -198,11 +199,8 @@ def _merge_twin(node: Node) -> bool:
     if node.target is not aten.relu.default:
         return False
     users = node.all_input_nodes[0].users
-    first = min(user for user in users if user.target is node.target and is_movable(user))
-    if first is not node:
-        node.replace_all_uses_with(first)
-        node.graph.erase_node(node)
-    return first is not node
+    twins = (user for user in users if user.target is node.target and is_movable(user))
+    return merge_into_first(node, twins)
 
 
 def _shorten_views(node: Node) -> bool:

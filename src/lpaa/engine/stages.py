@@ -12,7 +12,15 @@ from torch.fx import Node
 from lpaa.engine.copies import has_vectors
 from lpaa.engine.elementwise import Elementwise
 from lpaa.engine.formulas import FORMULAS
-from lpaa.engine.graphs import RESHAPES, become, insert_before, is_movable, share_memory, substitute
+from lpaa.engine.graphs import (
+    RESHAPES,
+    become,
+    insert_before,
+    is_movable,
+    merge_into_first,
+    share_memory,
+    substitute,
+)
 from lpaa.engine.image_rounding import ImageRounding
 from lpaa.engine.layers import Layer, by_channel
 from lpaa.engine.products import Product, row_strides
@@ -130,10 +138,7 @@ def share_rounding(node: Node) -> bool:
         for user in node.all_input_nodes[0].users
         if isinstance(user.target, type(rounding)) and user.target.form == rounding.form
     )
-    if (first := min(alike)) is not node:
-        node.replace_all_uses_with(first)
-        node.graph.erase_node(node)
-    return first is not node
+    return merge_into_first(node, alike)
 
 
 def fuse_rounding(node: Node) -> bool:
