@@ -3,7 +3,10 @@
 import gc
 import threading
 import weakref
-from functools import partial
+from contextlib import nullcontext
+from dataclasses import dataclass
+from functools import partial, wraps
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -15,8 +18,10 @@ from torch.testing import assert_close
 
 import lpaa
 from lpaa.engine import fast, paths
+from lpaa.engine.callers_model import private_copy
 from lpaa.engine.engine import Engine
 from lpaa.engine.forward import FusedForward
+from lpaa.engine.surrogate import Exact
 from lpaa.engine.workers import Workers
 
 X, Y = small_batch(4, dtype=torch.float32)
@@ -118,6 +123,105 @@ def test_a_changed_model_never_gets_a_stale_copy(change):
     after = engine_for(model).evaluate(X, Y).gradient
     assert_close(after, gradient(model, X, Y))
     assert not torch.allclose(after, before)
+
+
+def damped(x, setting):
+    """The same values, whatever the setting, and only their gradient damped by it."""
+    x = x.clone()
+    if x.requires_grad:
+        x.register_hook(lambda gradient: gradient * setting.share)
+    return x
+
+
+class Damping(nn.Module):
+    share = 1.0
+
+    def forward(self, x):
+        return damped(x, self)
+
+
+def by_module(model, _):
+    model.append(Damping())
+    return model[-1], ()
+
+
+def by_forward_hook(model, _):
+    setting = SimpleNamespace(share=1.0)
+    model[2].register_forward_hook(lambda _, __, out: damped(out, setting))
+    return setting, ()
+
+
+def by_backward_hook(model, _):
+    setting = SimpleNamespace(share=1.0)
+    model[2].register_full_backward_hook(lambda _, g, __: (g[0] * setting.share,))
+    return setting, ()
+
+
+def by_replaced_method(model, _):
+    setting = SimpleNamespace(share=1.0)
+    model[2].forward = lambda x: damped(x.tanh(), setting)
+    return setting, ()
+
+
+def by_patched_class(_, monkeypatch):
+    setting, usual = SimpleNamespace(share=1.0), nn.Tanh.forward
+    monkeypatch.setattr(nn.Tanh, "forward", wraps(usual)(lambda *a: damped(usual(*a), setting)))
+    return setting, ()
+
+
+def by_derivative(*_):
+    @dataclass
+    class Damped(lpaa.Derivative):
+        share: float = 1.0
+
+        def __call__(self, models):
+            return models[0][2].register_forward_hook(lambda _, __, out: damped(out, self))
+
+    return (part := Damped()), (part,)
+
+
+@pytest.mark.parametrize(
+    "way",
+    [
+        by_module, by_forward_hook, by_backward_hook, by_replaced_method, by_patched_class,
+        by_derivative,
+    ],
+)  # fmt: skip
+def test_a_setting_of_the_backward_pass_alone_is_never_stale(way, monkeypatch, traces):
+    model, whole = net(), gradient(net(), X, Y)
+    setting, derivatives = way(model, monkeypatch)
+    objective = lpaa.Objective(derivatives=derivatives)
+
+    for setting.share, builds in (1.0, 1), (1.0, 1), (0.99, 2), (0.99, 2):
+        engine = Engine(model, objective, X.shape[1:], workload=0, precision="fused")
+
+        found = engine.evaluate(X, Y).gradient
+        assert (found - setting.share * whole).norm() < 1e-4 * whole.norm()
+        assert (engine.precision, len(traces)) == ("fused", builds)
+
+
+def test_a_librarys_model_needs_no_gradient_to_show_that_it_is_unchanged(monkeypatch):
+    model = net()
+    engine_for(model).evaluate(X, Y)
+    monkeypatch.setattr(Exact, "__call__", None)
+
+    assert_close(engine_for(model).evaluate(X, Y).gradient, gradient(model, X, Y))
+
+
+def test_only_a_librarys_code_shares_the_callers_weights():
+    class Pruning(lpaa.Derivative):
+        def __call__(self, models):
+            models[0][0].weight[0] = 0
+            return nullcontext()
+
+    model = net()
+    shared = private_copy(model, torch.float32)
+    lpaa.get_attack(Pruning())(model, X, Y)
+
+    assert shared[0].weight.data_ptr() == model[0].weight.data_ptr()
+    assert shared[1].running_var.data_ptr() != model[1].running_var.data_ptr()
+    assert model[0].weight.requires_grad
+    assert_close(model.state_dict(), net().state_dict(), atol=0, rtol=0)
 
 
 def test_the_cache_does_not_keep_a_model_alive():

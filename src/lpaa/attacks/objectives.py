@@ -43,6 +43,9 @@ class Objective:
                 raise InputError("weights must not all be 0.")
             object.__setattr__(self, "weights", tuple(self.weights))
 
+    def __hash__(self) -> int:
+        return hash((self.targeted, self.loss, *map(_hash_or_id, self.derivatives)))
+
     def __call__(self, models: Sequence[nn.Module], points: Tensor, labels: Tensor) -> Tensor:
         """Return one loss per point."""
         with ExitStack() as stack:
@@ -72,3 +75,10 @@ class Objective:
             return values[0]
         terms = [each * (w / sum(weights)) for each, w in zip(values, weights, strict=True)]
         return torch.stack(terms).sum(0)
+
+
+def _hash_or_id(derivative: Derivative) -> int:
+    try:
+        return hash(derivative)
+    except TypeError:  # a user's dataclass that is not frozen, or that holds a list
+        return id(derivative)

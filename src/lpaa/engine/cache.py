@@ -4,16 +4,13 @@ from collections import OrderedDict
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from itertools import chain
-from operator import attrgetter
 from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
 
-_hooks_of = attrgetter(
-    "_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"
-)
+from lpaa.engine.library_code import hooks_of
 
 
 @dataclass(frozen=True)
@@ -48,7 +45,7 @@ def _fingerprint(model: nn.Module, logits: Tensor) -> Hashable:
     structure: list[int] = []
     tensors: list[Any] = []
     for module in model.modules():  # once: a quick GPU waits for this at every call
-        structure += id(module), *chain(*_hooks_of(module))
+        structure += id(module), *chain(*hooks_of(module))
         tensors += filter(_has_norm, (*module._parameters.values(), *module._buffers.values()))
     with torch.no_grad():
         norms = torch.stack(torch._foreach_norm(tensors)).tolist() if tensors else []

@@ -5,6 +5,7 @@ import math
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -12,13 +13,22 @@ from torch import Tensor, nn
 
 from lpaa.engine import paths
 from lpaa.engine.blocks import Block, even_blocks, even_size, tapering_blocks
-from lpaa.engine.cache import cache_for
+from lpaa.engine.cache import Cache, cache_for
 from lpaa.engine.callers_model import placement_of
+from lpaa.engine.check import still_holds
 from lpaa.engine.fast import Core, Fast
+from lpaa.engine.library_code import is_library_code
 from lpaa.engine.probes import probe
 from lpaa.engine.resizing import resized, size_of
 from lpaa.engine.state import float32_products, is_out_of_memory, own_autograd_state
-from lpaa.engine.surrogate import Evaluation, Exact, Objective, Surrogate, Unsupported
+from lpaa.engine.surrogate import (
+    Evaluation,
+    Exact,
+    Objective,
+    Surrogate,
+    Unsupported,
+    derivatives_of,
+)
 from lpaa.errors import InputError, require_choice, require_count
 
 log = logging.getLogger("lpaa")
@@ -233,9 +243,19 @@ class Engine:
     def _next_surrogate(self) -> Surrogate:
         if self._path is None:
             return self._exact
-        self._cache = cache_for(self._models, self._logits)
         models, sizes = self._giving_logits, (self.batch_size, self._many)
         return Fast(models, self._objective, self._path, self._exact, self._cache, *sizes)
+
+    @cached_property
+    def _cache(self) -> Cache:
+        """A user's code can change a backward pass, and leave no trace in weights or logits."""
+        cache, derivatives = cache_for(self._models, self._logits), derivatives_of(self._objective)
+        known = cache.gradients.get((self._objective, self._shape))
+        is_trusted = all(is_library_code(model, derivatives) for model in self._models)
+        if known and not (is_trusted or still_holds(known, self._exact)):
+            cache.programs.clear()
+            cache.gradients.clear()
+        return cache
 
     def _leave_path(self, reason: Unsupported) -> None:
         if self._path is None:

@@ -23,7 +23,14 @@ from lpaa.engine.probes import probe_images
 from lpaa.engine.program import Program
 from lpaa.engine.rewrite import rewrite
 from lpaa.engine.state import is_out_of_memory
-from lpaa.engine.surrogate import Evaluation, Objective, Surrogate, Unsupported, differentiate
+from lpaa.engine.surrogate import (
+    Evaluation,
+    Objective,
+    Surrogate,
+    Unsupported,
+    derivatives_of,
+    differentiate,
+)
 from lpaa.engine.trace import trace
 from lpaa.engine.workers import Workers
 from lpaa.errors import InputError, first_line
@@ -125,7 +132,8 @@ class Fast:
 
     def _build(self, rows: int, like: Tensor) -> Runnable:
         device, dtype = like.device, self._path.dtype
-        copies = [private_copy(model, dtype) for model in self._models]
+        derivatives = derivatives_of(self._objective)
+        copies = [private_copy(model, dtype, derivatives) for model in self._models]
 
         def gradient(points: Tensor, labels: Tensor) -> Evaluation:
             points = points.to(dtype, memory_format=torch.channels_last)
@@ -133,12 +141,11 @@ class Fast:
             with attention, GrowingConcatenation():
                 return differentiate(self._objective, copies, points, labels)
 
-        # A smoothed gradient is so uneven that one step per image would round much of it to zero.
-        is_plain = not getattr(self._objective, "derivatives", ())
         forward = self._path.kernels(device, backward=False)
-        backward = self._path.kernels(device, backward=True, by_images=is_plain)
-        probes = probe_images(like.shape[1:]).to(device)
-        example = _tiled(probes[:1], rows), torch.zeros(rows, dtype=torch.long, device=device)
+        # A smoothed gradient is so uneven that one step per image would round much of it to zero.
+        backward = self._path.kernels(device, backward=True, by_images=not derivatives)
+        image = probe_images(like.shape[1:])[:1].to(device)
+        example = _tiled(image, rows), torch.zeros(rows, dtype=torch.long, device=device)
         with discarding(trace(gradient, *example)) as graph:
             rewrite(graph)
             opening, workers = None, self._workers if device.type == "cpu" else None
@@ -149,7 +156,7 @@ class Fast:
             steps = Program(graph)
         program = Replay(steps, *example) if device.type == "cuda" else steps
         known = self._cache.gradients.setdefault((self._objective, like.shape[1:]), {})
-        check(self._path, partial(self._run, program, rows), self._exact, probes[1:], known)
+        check(self._path, partial(self._run, program, rows), self._exact, like, known)
         return program
 
 

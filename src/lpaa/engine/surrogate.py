@@ -19,6 +19,10 @@ Objective = Callable[[Sequence[nn.Module], Tensor, Tensor], Tensor]
 One that changes derivatives lists them as `derivatives`."""
 
 
+def derivatives_of(objective: Objective) -> Sequence[object]:
+    return getattr(objective, "derivatives", ())
+
+
 class Evaluation(NamedTuple):
     loss: Tensor
     gradient: Tensor
@@ -62,7 +66,7 @@ class Exact:
 
     def _copy_or_itself(self, model: nn.Module) -> nn.Module:
         try:
-            return private_copy(model, self._dtype)
+            return private_copy(model, self._dtype, derivatives_of(self._objective))
         except Exception:  # anything that a model holds may refuse to be copied
             return model
 
