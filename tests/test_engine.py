@@ -1,16 +1,18 @@
 """Choosing, checking, keeping and leaving a path."""
 
 import gc
+import random
 import threading
 import weakref
 from contextlib import nullcontext
 from dataclasses import dataclass
-from functools import partial, wraps
+from functools import cache, partial, wraps
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
-from helpers import gradient, small_batch, small_net
+from helpers import CLASSES, gradient, small_batch, small_net
 from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
@@ -20,7 +22,7 @@ import lpaa
 from lpaa.engine import fast, paths
 from lpaa.engine.callers_model import private_copy
 from lpaa.engine.engine import Engine
-from lpaa.engine.forward import FusedForward
+from lpaa.engine.forward import FusedForward, fused_forward
 from lpaa.engine.surrogate import Exact
 from lpaa.engine.workers import Workers
 
@@ -198,6 +200,53 @@ def test_a_setting_of_the_backward_pass_alone_is_never_stale(way, monkeypatch, t
         found = engine.evaluate(X, Y).gradient
         assert (found - setting.share * whole).norm() < 1e-4 * whole.norm()
         assert (engine.precision, len(traces)) == ("fused", builds)
+
+
+def test_a_patch_that_is_taken_off_leaves_nothing_behind(monkeypatch):
+    model = net()
+    with monkeypatch.context() as patched:
+        by_patched_class(model, patched)[0].share = 0.5
+        engine_for(model).evaluate(X, Y)
+
+    assert_close(engine_for(model).evaluate(X, Y).gradient, gradient(model, X, Y))
+
+
+class Varying(nn.Module):
+    def __init__(self, draw):
+        super().__init__()
+        self.draw, self.generator, self.calls = draw, np.random.default_rng(0), 0
+
+    def forward(self, x):
+        self.calls += 1
+        return x * self.draw(self)
+
+
+VARIATIONS = {
+    "Python's": lambda _: random.uniform(0.9, 1.1),
+    "rare, of Python's": lambda _: 1.0 + (random.random() < 1e-9),
+    "rare, of NumPy's": lambda _: 1.0 + (np.random.rand() < 1e-9),
+    "rare, of its own": lambda self: 1.0 + (self.generator.random() < 1e-9),
+    "rare, of PyTorch's": lambda _: 1.0 + bool(torch.rand(()) < 1e-9),
+    "like a weight": lambda _: 0.5 + torch.rand_like(X[0, 0, 0, :CLASSES]),
+    "in turn": lambda self: 1 + self.calls % 3 / 10,
+}
+
+
+@pytest.mark.parametrize("draw", VARIATIONS.values(), ids=VARIATIONS)
+def test_a_model_that_varies_from_call_to_call_is_not_frozen_in_one_draw(draw):
+    model = nn.Sequential(net(), Varying(draw))
+    images = small_batch(4, (3, 224, 224), dtype=torch.float32)[0]
+
+    assert lpaa.MIFGSM(steps=1).run(model, images, Y, precision="int8").precision == "fp32"
+    assert fused_forward(model, images.shape[1:], images=1000) is None
+
+
+def test_a_generator_that_is_idle_or_drawn_from_once_costs_no_path():
+    once = cache(random.random)
+    model = nn.Sequential(net(), Varying(lambda self: 1.0 + (self.calls == 2 and once() > 1)))
+
+    assert lpaa.MIFGSM().run(model, X, Y, precision="fused").precision == "fused"
+    assert once.cache_info().misses == 1
 
 
 def test_a_librarys_model_needs_no_gradient_to_show_that_it_is_unchanged(monkeypatch):

@@ -10,7 +10,7 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor, nn
 
-from lpaa.engine.library_code import hooks_of
+from lpaa.engine.library_code import hooks_of, is_library_code
 
 
 @dataclass(frozen=True)
@@ -20,6 +20,15 @@ class Cache:
     """Least recently used first. A program that could not be built is its reason, as text."""
     gradients: dict[Hashable, dict[int, Tensor]] = field(default_factory=dict)
     """The models' own, at the probe images."""
+    witnesses: dict[Hashable, Tensor] = field(default_factory=dict)
+    """One such gradient for each use of a user's code, from before its programs were built."""
+
+    def keep_if_same(self, use: Hashable, witness: Tensor) -> None:
+        """A user's code can change a backward pass, and leave no sign in weights or logits."""
+        if self.witnesses.get(use, witness) is not witness:
+            self.programs.clear()
+            self.gradients.clear()
+        self.witnesses[use] = witness
 
 
 _caches: WeakKeyDictionary[nn.Module, Cache] = WeakKeyDictionary()
@@ -42,7 +51,7 @@ def forget(model: nn.Module) -> None:
 
 def _fingerprint(model: nn.Module, logits: Tensor) -> Hashable:
     # Version counters would be cheaper, but miss writes through `.data`.
-    structure: list[int] = []
+    structure: list[int] = [is_library_code(model)]
     tensors: list[Any] = []
     for module in model.modules():  # once: a quick GPU waits for this at every call
         structure += id(module), *chain(*hooks_of(module))

@@ -14,6 +14,7 @@ from lpaa.engine.routes import Route, as_strides
 from lpaa.engine.rowwise import ROW_FORMULAS
 from lpaa.engine.scratch import scratch
 from lpaa.engine.terms import AHEAD, Term, Walk, has_any
+from lpaa.engine.trace import Value
 
 Strides = tuple[int, ...]
 
@@ -57,6 +58,11 @@ class Elementwise:
         self._plans: dict[tuple[Strides, ...], _Plan] = {}
         self._width = 0 if self.axis is None else self.shape[self.axis]
         self._has_row_formula = has_any(self.term, ROW_FORMULAS)
+
+    @staticmethod
+    def copying(value: Value) -> "Elementwise":
+        """The pass that changes nothing, for a rounding or a sum to start from."""
+        return Elementwise(None, value.shape, value.dtype)
 
     def settings(self, axis: int) -> dict[str, Any]:
         """For a pass that does more with the same term."""

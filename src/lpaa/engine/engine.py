@@ -5,7 +5,7 @@ import math
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -15,12 +15,12 @@ from lpaa.engine import paths
 from lpaa.engine.blocks import Block, even_blocks, even_size, tapering_blocks
 from lpaa.engine.cache import Cache, cache_for
 from lpaa.engine.callers_model import placement_of
-from lpaa.engine.check import still_holds
 from lpaa.engine.fast import Core, Fast
 from lpaa.engine.library_code import is_library_code
-from lpaa.engine.probes import probe
+from lpaa.engine.probes import probe, probe_images
 from lpaa.engine.resizing import resized, size_of
 from lpaa.engine.state import float32_products, is_out_of_memory, own_autograd_state
+from lpaa.engine.steadiness import Unsteady, steady_result
 from lpaa.engine.surrogate import (
     Evaluation,
     Exact,
@@ -232,9 +232,9 @@ class Engine:
     def _core(self) -> Core | None:
         """The path is settled here, since the cores cannot change it."""
         while self._path and paths.suits_single_cores(self.device, self._shape, self.batch_size):
-            fast = self._surrogate = self._surrogate or self._next_surrogate()
-            assert isinstance(fast, Fast)
             try:
+                fast = self._surrogate = self._surrogate or self._next_surrogate()
+                assert isinstance(fast, Fast)
                 return fast.core(torch.empty(1, *self._shape, dtype=self.dtype, device=self.device))
             except Unsupported as reason:
                 self._leave_path(reason)
@@ -248,20 +248,18 @@ class Engine:
 
     @cached_property
     def _cache(self) -> Cache:
-        """A user's code can change a backward pass, and leave no trace in weights or logits."""
         cache, derivatives = cache_for(self._models, self._logits), derivatives_of(self._objective)
-        known = cache.gradients.get((self._objective, self._shape))
-        is_trusted = all(is_library_code(model, derivatives) for model in self._models)
-        if known and not (is_trusted or still_holds(known, self._exact)):
-            cache.programs.clear()
-            cache.gradients.clear()
+        if not all(is_library_code(model, derivatives) for model in self._models):
+            gradient = partial(self.exact_gradient, probe_images(self._shape)[0], 0)
+            use, copies = (self._objective, self._shape), self._exact.copies
+            cache.keep_if_same(use, steady_result(gradient, copies, cache.witnesses.get(use)))
         return cache
 
     def _leave_path(self, reason: Unsupported) -> None:
         if self._path is None:
             raise reason
-        left = self._path.name
-        self._path, self._surrogate = paths.next_path(self._path), None
+        left, self._surrogate = self._path.name, None
+        self._path = None if isinstance(reason, Unsteady) else paths.next_path(self._path)
         level = logging.WARNING if left == self._asked_for else logging.INFO
         log.log(level, "Not using %s for this model: %s. Trying %s.", left, reason, self.precision)
 

@@ -144,8 +144,8 @@ class Fast:
         forward = self._path.kernels(device, backward=False)
         # A smoothed gradient is so uneven that one step per image would round much of it to zero.
         backward = self._path.kernels(device, backward=True, by_images=not derivatives)
-        image = probe_images(like.shape[1:])[:1].to(device)
-        example = _tiled(image, rows), torch.zeros(rows, dtype=torch.long, device=device)
+        probes = probe_images(like.shape[1:]).to(device)
+        example = _tiled(probes[:1], rows), torch.zeros(rows, dtype=torch.long, device=device)
         with discarding(trace(gradient, *example)) as graph:
             rewrite(graph)
             opening, workers = None, self._workers if device.type == "cpu" else None
@@ -156,7 +156,7 @@ class Fast:
             steps = Program(graph)
         program = Replay(steps, *example) if device.type == "cuda" else steps
         known = self._cache.gradients.setdefault((self._objective, like.shape[1:]), {})
-        check(self._path, partial(self._run, program, rows), self._exact, like, known)
+        check(self._path, partial(self._run, program, rows), self._exact, probes[1:], known)
         return program
 
 

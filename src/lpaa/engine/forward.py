@@ -16,6 +16,7 @@ from lpaa.engine.probes import probe_images
 from lpaa.engine.program import Program
 from lpaa.engine.rewrite import rewrite
 from lpaa.engine.state import own_autograd_state
+from lpaa.engine.steadiness import steady_result
 from lpaa.engine.trace import trace
 from lpaa.engine.workers import Workers
 
@@ -35,12 +36,12 @@ class FusedForward:
                 return [logits_of(copy(image.clone(memory_format=torch.channels_last)))]
 
         probes = probe_images(shape)
+        expected = steady_result(lambda: logits_of(copy(probes[1:3].clone())), [copy])
         kernels = PATHS["fused"].kernels(probes.device, backward=False)
         with discarding(trace(forward, probes[:1].clone())) as graph:
             rewrite(graph)
             lower(graph, kernels, kernels, self._workers)
             self._program = Program(graph)
-        expected = logits_of(copy(probes[1:3].clone()))
         tolerance = 1e-4 * float(expected.abs().max())
         torch.testing.assert_close(self(probes[1:3]), expected, rtol=0, atol=tolerance)
 

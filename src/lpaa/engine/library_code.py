@@ -13,7 +13,7 @@ hooks_of = attrgetter(
 )
 
 
-def is_library_code(model: nn.Module, derivatives: Iterable[object]) -> bool:
+def is_library_code(model: nn.Module, derivatives: Iterable[object] = ()) -> bool:
     """Whether no class, patched method, hook, attribute or derivative brings in a user's code."""
     if not all(type(each).__module__.startswith("lpaa.") for each in derivatives):
         return False

@@ -49,7 +49,7 @@ def split_by_rows(node: Node, layer: Layer, deliver: Deliver | None, kind: type[
         shape = value_of(last).shape
         axis, steps_shape = len(value_of(source).shape) - 1, torch.Size((*shape[:-1], 1))
 
-    rounding = RowRounding(_as_it_is(source), axis, kind, steps_shape)
+    rounding = RowRounding(Elementwise.copying(value_of(source)), axis, kind, steps_shape)
     levels, steps = _rounded(last, rounding, source, rows)
     bare = replace(layer, bias=None, relu=False, stride=(1, 1), bare_shape=shape)
     sums = insert_before(last, bare, levels, shape=shape)
@@ -63,7 +63,9 @@ def split_by_images(node: Node, layer: Layer) -> None:
     """Each image has a step, since a window's pixels must share one."""
     is_signed = not is_never_negative(node.all_input_nodes[0])
     source = _pixels_read(node, layer)
-    rounding = ImageRounding(_as_it_is(source), layer.padding, is_signed=is_signed)
+    rounding = ImageRounding(
+        Elementwise.copying(value_of(source)), layer.padding, is_signed=is_signed
+    )
     levels, steps = _rounded(node, rounding, source, rounding.padded)
     bare = replace(
         layer, bias=None, relu=False, stride=(1, 1) if layer.is_pointwise else layer.stride,
@@ -85,10 +87,6 @@ def _pixels_read(node: Node, layer: Layer) -> Node:
     read = insert_before(node, lambda x: x[:, :, ::down, ::across], source, shape=shape)
     share_memory(read, source)
     return read
-
-
-def _as_it_is(source: Node) -> Elementwise:
-    return Elementwise(None, value_of(source).shape, value_of(source).dtype)
 
 
 def _rounded(

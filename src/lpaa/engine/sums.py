@@ -32,7 +32,7 @@ def compile_sum(node: Node) -> bool:
     axis = value.inner_axis
     if axis in over or value.shape[axis] < _SHORTEST_ROW:
         return False
-    terms, operands = Elementwise(None, value.shape, value.dtype), node.args[:1]
+    terms, operands = Elementwise.copying(value), node.args[:1]
     fused = source.target
     if type(fused) is Elementwise and fused.axis in (None, axis) and sole_source(node):
         terms, operands = fused, source.args

@@ -61,7 +61,7 @@ class Exact:
         self._models, self._objective, self._dtype = models, objective, dtype
 
     @cached_property
-    def _copies(self) -> list[nn.Module]:
+    def copies(self) -> list[nn.Module]:
         return [self._copy_or_itself(model) for model in self._models]
 
     def _copy_or_itself(self, model: nn.Module) -> nn.Module:
@@ -72,10 +72,10 @@ class Exact:
 
     def __call__(self, points: Tensor, labels: Tensor) -> Evaluation:
         with without_tf32(points.device), ExitStack() as stack:
-            for model, copy in zip(self._models, self._copies, strict=True):
+            for model, copy in zip(self._models, self.copies, strict=True):
                 if copy is model:
                     stack.enter_context(borrowed(model))
-            return differentiate(self._loss, self._copies, points.contiguous(), labels)
+            return differentiate(self._loss, self.copies, points.contiguous(), labels)
 
     def _loss(self, models: Sequence[nn.Module], points: Tensor, labels: Tensor) -> Tensor:
         return guard_norms(self._objective(models, points, labels))
