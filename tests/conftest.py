@@ -7,6 +7,7 @@ from helpers import COLOURS, small_classifier, write_colours, write_data
 from hypothesis import settings
 
 from lpaa.cli.main import main
+from lpaa.engine import fast
 
 settings.register_profile("quick", max_examples=15, deadline=None, derandomize=True, database=None)
 settings.load_profile("quick")
@@ -57,3 +58,10 @@ def cli(monkeypatch, capsys):
         return stop.value.code, *capsys.readouterr()
 
     return run
+
+
+@pytest.fixture
+def traces(monkeypatch):
+    calls, trace = [], fast.trace
+    monkeypatch.setattr(fast, "trace", lambda *args: calls.append(1) or trace(*args))
+    return calls

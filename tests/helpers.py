@@ -37,6 +37,15 @@ def with_random_statistics(model):
     return model.eval()
 
 
+class Apply(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, images):
+        return self.function(images)
+
+
 def small_net(seed=0, dtype=torch.float64):
     with seeded(seed):
         net = nn.Sequential(

@@ -113,6 +113,25 @@ def test_too_few_images_are_refused_with_the_number_needed(work, folders):
         split(lpaa.load_data(folders))
 
 
+def test_a_model_whose_hook_feeds_its_answer_is_audited_as_it_runs(work):
+    class Tapped(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.inner = colours().double()
+            self.inner.register_forward_hook(lambda _, __, out: setattr(self, "answer", out))
+
+        def forward(self, images):
+            self.inner(images)
+            return self.answer
+
+    model = Tapped()
+
+    found = lpaa.audit(model, "data", "out", surrogates="nets.py:second", minutes=0)
+
+    assert found["budgets"]["16/255"] == {"noise": 0, "transfer": 1, "white_box": 1}
+    assert (model.training, model.inner.centres.dtype) == (True, torch.float64)
+
+
 class Ignores(nn.Module):
     def forward(self, images):
         return torch.eye(8)[:1].expand(len(images), 8)

@@ -1,18 +1,13 @@
 """Choosing, checking, keeping and leaving a path."""
 
 import gc
-import random
 import threading
 import weakref
-from contextlib import nullcontext
-from dataclasses import dataclass
-from functools import cache, partial, wraps
-from types import SimpleNamespace
+from functools import partial
 
-import numpy as np
 import pytest
 import torch
-from helpers import CLASSES, gradient, small_batch, small_net
+from helpers import Apply, gradient, small_batch, small_net
 from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
@@ -20,10 +15,8 @@ from torch.testing import assert_close
 
 import lpaa
 from lpaa.engine import fast, paths
-from lpaa.engine.callers_model import private_copy
 from lpaa.engine.engine import Engine
-from lpaa.engine.forward import FusedForward, fused_forward
-from lpaa.engine.surrogate import Exact
+from lpaa.engine.forward import FusedForward
 from lpaa.engine.workers import Workers
 
 X, Y = small_batch(4, dtype=torch.float32)
@@ -36,22 +29,6 @@ def net():
 def engine_for(model, **options):
     options = {"workload": 0, "precision": "fused"} | options
     return Engine(model, lpaa.Objective(), X.shape[1:], **options)
-
-
-@pytest.fixture
-def traces(monkeypatch):
-    calls, trace = [], fast.trace
-    monkeypatch.setattr(fast, "trace", lambda *args: calls.append(1) or trace(*args))
-    return calls
-
-
-class Apply(nn.Module):
-    def __init__(self, function):
-        super().__init__()
-        self.function = function
-
-    def forward(self, images):
-        return self.function(images)
 
 
 @pytest.mark.parametrize(
@@ -125,152 +102,6 @@ def test_a_changed_model_never_gets_a_stale_copy(change):
     after = engine_for(model).evaluate(X, Y).gradient
     assert_close(after, gradient(model, X, Y))
     assert not torch.allclose(after, before)
-
-
-def damped(x, setting):
-    """The same values, whatever the setting, and only their gradient damped by it."""
-    x = x.clone()
-    if x.requires_grad:
-        x.register_hook(lambda gradient: gradient * setting.share)
-    return x
-
-
-class Damping(nn.Module):
-    share = 1.0
-
-    def forward(self, x):
-        return damped(x, self)
-
-
-def by_module(model, _):
-    model.append(Damping())
-    return model[-1], ()
-
-
-def by_forward_hook(model, _):
-    setting = SimpleNamespace(share=1.0)
-    model[2].register_forward_hook(lambda _, __, out: damped(out, setting))
-    return setting, ()
-
-
-def by_backward_hook(model, _):
-    setting = SimpleNamespace(share=1.0)
-    model[2].register_full_backward_hook(lambda _, g, __: (g[0] * setting.share,))
-    return setting, ()
-
-
-def by_replaced_method(model, _):
-    setting = SimpleNamespace(share=1.0)
-    model[2].forward = lambda x: damped(x.tanh(), setting)
-    return setting, ()
-
-
-def by_patched_class(_, monkeypatch):
-    setting, usual = SimpleNamespace(share=1.0), nn.Tanh.forward
-    monkeypatch.setattr(nn.Tanh, "forward", wraps(usual)(lambda *a: damped(usual(*a), setting)))
-    return setting, ()
-
-
-def by_derivative(*_):
-    @dataclass
-    class Damped(lpaa.Derivative):
-        share: float = 1.0
-
-        def __call__(self, models):
-            return models[0][2].register_forward_hook(lambda _, __, out: damped(out, self))
-
-    return (part := Damped()), (part,)
-
-
-@pytest.mark.parametrize(
-    "way",
-    [
-        by_module, by_forward_hook, by_backward_hook, by_replaced_method, by_patched_class,
-        by_derivative,
-    ],
-)  # fmt: skip
-def test_a_setting_of_the_backward_pass_alone_is_never_stale(way, monkeypatch, traces):
-    model, whole = net(), gradient(net(), X, Y)
-    setting, derivatives = way(model, monkeypatch)
-    objective = lpaa.Objective(derivatives=derivatives)
-
-    for setting.share, builds in (1.0, 1), (1.0, 1), (0.99, 2), (0.99, 2):
-        engine = Engine(model, objective, X.shape[1:], workload=0, precision="fused")
-
-        found = engine.evaluate(X, Y).gradient
-        assert (found - setting.share * whole).norm() < 1e-4 * whole.norm()
-        assert (engine.precision, len(traces)) == ("fused", builds)
-
-
-def test_a_patch_that_is_taken_off_leaves_nothing_behind(monkeypatch):
-    model = net()
-    with monkeypatch.context() as patched:
-        by_patched_class(model, patched)[0].share = 0.5
-        engine_for(model).evaluate(X, Y)
-
-    assert_close(engine_for(model).evaluate(X, Y).gradient, gradient(model, X, Y))
-
-
-class Varying(nn.Module):
-    def __init__(self, draw):
-        super().__init__()
-        self.draw, self.generator, self.calls = draw, np.random.default_rng(0), 0
-
-    def forward(self, x):
-        self.calls += 1
-        return x * self.draw(self)
-
-
-VARIATIONS = {
-    "Python's": lambda _: random.uniform(0.9, 1.1),
-    "rare, of Python's": lambda _: 1.0 + (random.random() < 1e-9),
-    "rare, of NumPy's": lambda _: 1.0 + (np.random.rand() < 1e-9),
-    "rare, of its own": lambda self: 1.0 + (self.generator.random() < 1e-9),
-    "rare, of PyTorch's": lambda _: 1.0 + bool(torch.rand(()) < 1e-9),
-    "like a weight": lambda _: 0.5 + torch.rand_like(X[0, 0, 0, :CLASSES]),
-    "in turn": lambda self: 1 + self.calls % 3 / 10,
-}
-
-
-@pytest.mark.parametrize("draw", VARIATIONS.values(), ids=VARIATIONS)
-def test_a_model_that_varies_from_call_to_call_is_not_frozen_in_one_draw(draw):
-    model = nn.Sequential(net(), Varying(draw))
-    images = small_batch(4, (3, 224, 224), dtype=torch.float32)[0]
-
-    assert lpaa.MIFGSM(steps=1).run(model, images, Y, precision="int8").precision == "fp32"
-    assert fused_forward(model, images.shape[1:], images=1000) is None
-
-
-def test_a_generator_that_is_idle_or_drawn_from_once_costs_no_path():
-    once = cache(random.random)
-    model = nn.Sequential(net(), Varying(lambda self: 1.0 + (self.calls == 2 and once() > 1)))
-
-    assert lpaa.MIFGSM().run(model, X, Y, precision="fused").precision == "fused"
-    assert once.cache_info().misses == 1
-
-
-def test_a_librarys_model_needs_no_gradient_to_show_that_it_is_unchanged(monkeypatch):
-    model = net()
-    engine_for(model).evaluate(X, Y)
-    monkeypatch.setattr(Exact, "__call__", None)
-
-    assert_close(engine_for(model).evaluate(X, Y).gradient, gradient(model, X, Y))
-
-
-def test_only_a_librarys_code_shares_the_callers_weights():
-    class Pruning(lpaa.Derivative):
-        def __call__(self, models):
-            models[0][0].weight[0] = 0
-            return nullcontext()
-
-    model = net()
-    shared = private_copy(model, torch.float32)
-    lpaa.get_attack(Pruning())(model, X, Y)
-
-    assert shared[0].weight.data_ptr() == model[0].weight.data_ptr()
-    assert shared[1].running_var.data_ptr() != model[1].running_var.data_ptr()
-    assert model[0].weight.requires_grad
-    assert_close(model.state_dict(), net().state_dict(), atol=0, rtol=0)
 
 
 def test_the_cache_does_not_keep_a_model_alive():

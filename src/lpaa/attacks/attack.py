@@ -23,6 +23,7 @@ from lpaa.attacks.rules import Momentum, Rule
 from lpaa.attacks.samplers import LPA, Point, Sampler
 from lpaa.attacks.views import View
 from lpaa.engine.engine import Engine
+from lpaa.engine.library_code import are_built_in
 from lpaa.engine.paths import are_many
 from lpaa.engine.state import own_autograd_state
 from lpaa.errors import (
@@ -103,7 +104,7 @@ class Attack:
     @property
     def is_built_in(self) -> bool:
         """Whether all its parts are ours. Those of others may not expect several threads."""
-        return all(type(part).__module__.startswith("lpaa.") for part in self.parts)
+        return are_built_in(self.parts)
 
     @property
     def partners_needed(self) -> int:

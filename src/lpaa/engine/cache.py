@@ -10,25 +10,42 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor, nn
 
+from lpaa.engine.callers_model import tensors_hash
 from lpaa.engine.library_code import hooks_of, is_library_code
+from lpaa.engine.steadiness import Witness
+
+PROGRAMS_KEPT = 4
+"""Each holds its own weights and, on a GPU, its working memory."""
+
+
+@dataclass(eq=False)
+class Use:
+    """What is known of the models under one objective, at images of one shape."""
+
+    witness: Witness | None
+    """If a user's code is among them."""
+    gradients: dict[int, Tensor] = field(default_factory=dict)
+    """The models' own, at the probe images."""
 
 
 @dataclass(frozen=True)
 class Cache:
     fingerprint: Hashable
-    programs: OrderedDict[Hashable, Any] = field(default_factory=OrderedDict)
+    is_library_code: bool
+    programs: OrderedDict[tuple[Use, Hashable], Any] = field(default_factory=OrderedDict)
     """Least recently used first. A program that could not be built is its reason, as text."""
-    gradients: dict[Hashable, dict[int, Tensor]] = field(default_factory=dict)
-    """The models' own, at the probe images."""
-    witnesses: dict[Hashable, Tensor] = field(default_factory=dict)
-    """One such gradient for each use of a user's code, from before its programs were built."""
+    _uses: dict[Hashable, Use] = field(default_factory=dict)
 
-    def keep_if_same(self, use: Hashable, witness: Tensor) -> None:
-        """A user's code can change a backward pass, and leave no sign in weights or logits."""
-        if self.witnesses.get(use, witness) is not witness:
-            self.programs.clear()
-            self.gradients.clear()
-        self.witnesses[use] = witness
+    def witness_of(self, purpose: Hashable) -> Witness | None:
+        return self._uses[purpose].witness if purpose in self._uses else None
+
+    def use(self, purpose: Hashable, witness: Witness | None) -> Use:
+        """A new one for a new witness, so that no program of the old is found again."""
+        built = {use for use, _ in self.programs}
+        for key, use in list(self._uses.items()):
+            if use not in built or (key == purpose and use.witness is not witness):
+                del self._uses[key]
+        return self._uses.setdefault(purpose, Use(witness))
 
 
 _caches: WeakKeyDictionary[nn.Module, Cache] = WeakKeyDictionary()
@@ -36,7 +53,9 @@ _caches: WeakKeyDictionary[nn.Module, Cache] = WeakKeyDictionary()
 
 def cache_for(models: Sequence[nn.Module], logits: Sequence[Tensor]) -> Cache:
     """`logits` are the models' answers to a probe image, which show changes outside the weights."""
-    fresh, owner = Cache(tuple(map(_fingerprint, models, logits))), models[0]
+    is_trusted, owner = all(map(is_library_code, models)), models[0]
+    hashes = () if is_trusted else map(_hash_of_settings, models)
+    fresh = Cache((*map(_fingerprint, models, logits), *hashes), is_trusted)
     if not isinstance(owner, Hashable):
         return fresh
     if owner not in _caches or _caches[owner].fingerprint != fresh.fingerprint:
@@ -51,7 +70,7 @@ def forget(model: nn.Module) -> None:
 
 def _fingerprint(model: nn.Module, logits: Tensor) -> Hashable:
     # Version counters would be cheaper, but miss writes through `.data`.
-    structure: list[int] = [is_library_code(model)]
+    structure: list[int] = []
     tensors: list[Any] = []
     for module in model.modules():  # once: a quick GPU waits for this at every call
         structure += id(module), *chain(*hooks_of(module))
@@ -66,3 +85,9 @@ def _has_norm(tensor: Tensor | None) -> bool:
     if tensor is None or tensor.layout is not torch.strided:
         return False
     return tensor.is_floating_point() and tensor.numel() > 0
+
+
+def _hash_of_settings(model: nn.Module) -> str:
+    """Masks and thresholds may be of any dtype, or plain attributes, and idle at a probe image."""
+    attributes = (each for module in model.modules() for each in vars(module).values())
+    return tensors_hash(*model.buffers(), *attributes)

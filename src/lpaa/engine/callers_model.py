@@ -1,20 +1,29 @@
 """Using the caller's model while leaving it as it was."""
 
-import copy
+import hashlib
 import itertools
-from collections import OrderedDict
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
-from typing import Any
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 
 import torch
 from torch import Tensor, nn
 
-from lpaa.engine.library_code import is_library_code
-
 
 def tensors_of(model: nn.Module) -> Iterator[Tensor]:
     return itertools.chain(model.parameters(), model.buffers())
+
+
+def tensors_hash(*tensors: object) -> str:
+    """Of those that are tensors."""
+    digest = hashlib.sha256()
+    for tensor in tensors:
+        if isinstance(tensor, tuple):  # a quantised layer's weight and bias
+            digest.update(tensors_hash(*tensor).encode() * any(map(torch.is_tensor, tensor)))
+        elif isinstance(tensor, Tensor):
+            plain = tensor.dequantize() if tensor.is_quantized else tensor.to_dense()
+            flat = plain.detach().cpu().contiguous().reshape(-1)
+            digest.update(flat.view(torch.uint8).numpy().data)
+    return digest.hexdigest()
 
 
 def placement_of(model: nn.Module) -> tuple[torch.device, torch.dtype]:
@@ -25,61 +34,43 @@ def placement_of(model: nn.Module) -> tuple[torch.device, torch.dtype]:
     return torch.device("cpu"), torch.float32
 
 
-def private_copy(
-    model: nn.Module, dtype: torch.dtype, derivatives: Iterable[object] = ()
-) -> nn.Module:
-    """A frozen copy in eval mode. Batch norm, which gets folded, keeps float32 or better.
-
-    It shares the weights' memory, unless a user's code is there that might write to them.
-    """
-    shares = is_library_code(model, derivatives)
-    duplicate = copy.deepcopy(model, _simple_copies(model, shares_weights=shares)).eval()
-    norms = [m for m in duplicate.modules() if isinstance(m, nn.modules.batchnorm._BatchNorm)]
-    precise = {id(tensor) for norm in norms for tensor in tensors_of(norm)}
-    for tensor in tensors_of(duplicate):
-        tensor.requires_grad_(False)
-        tensor.grad = None
-        if tensor.is_floating_point():
-            wanted = torch.promote_types(dtype, torch.float32) if id(tensor) in precise else dtype
-            tensor.data = tensor.data.to(wanted)
-    return duplicate
-
-
-def _simple_copies(model: nn.Module, *, shares_weights: bool) -> dict[int, Any]:
-    """By their originals' ids. `deepcopy` would spend most of its time on these."""
-    copies: dict[int, Any] = {
-        id(each): type(each)()
-        for module in model.modules()
-        for each in vars(module).values()
-        if type(each) in (dict, OrderedDict, set) and not each
-    }
-    for each in tensors_of(model):
-        if type(each) is Tensor and not vars(each):
-            copies[id(each)] = each.detach().clone()
-        elif type(each) is nn.Parameter and shares_weights and not each.is_inference():
-            copies[id(each)] = nn.Parameter(each.data, requires_grad=False)
-    return copies
-
-
 @contextmanager
 def borrowed(model: nn.Module) -> Iterator[None]:
     """Hold the model itself in eval mode, with scratch copies of its buffers."""
     modules = list(model.modules())
-    training = [module for module in modules if module.training]
+    modes = [module.training for module in modules]
     buffers = [
         (module._buffers, name, buffer)
         for module in modules
         for name, buffer in module._buffers.items()
         if buffer is not None
     ]
+    # Its own `train` may do more than set flags, such as drop what it worked out in eval mode.
+    training = [module for module in modules if module.training and _has_own_train(module)]
     try:
-        for module in training:
-            module.training = False
         for store, name, buffer in buffers:
             store[name] = buffer.clone()
+        _train(training, False)
+        _set_modes(modules, [False] * len(modules))
         yield
     finally:
-        for module in training:
-            module.training = True
+        _train(training, True)
+        _set_modes(modules, modes)
         for store, name, buffer in buffers:
             store[name] = buffer
+
+
+def _has_own_train(module: nn.Module) -> bool:
+    return type(module).train is not nn.Module.train
+
+
+def _train(modules: list[nn.Module], mode: bool) -> None:
+    for module in modules:
+        with suppress(NotImplementedError):  # an exported program's
+            module.train(mode)
+
+
+def _set_modes(modules: list[nn.Module], modes: list[bool]) -> None:
+    for module, mode in zip(modules, modes, strict=True):
+        if module.training != mode:
+            module.training = mode

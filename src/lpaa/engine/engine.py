@@ -13,21 +13,21 @@ from torch import Tensor, nn
 
 from lpaa.engine import paths
 from lpaa.engine.blocks import Block, even_blocks, even_size, tapering_blocks
-from lpaa.engine.cache import Cache, cache_for
+from lpaa.engine.cache import Cache, Use, cache_for
 from lpaa.engine.callers_model import placement_of
 from lpaa.engine.fast import Core, Fast
-from lpaa.engine.library_code import is_library_code
+from lpaa.engine.library_code import are_built_in
 from lpaa.engine.probes import probe, probe_images
 from lpaa.engine.resizing import resized, size_of
 from lpaa.engine.state import float32_products, is_out_of_memory, own_autograd_state
-from lpaa.engine.steadiness import Unsteady, steady_result
+from lpaa.engine.steadiness import Unsteady, steady_witness
 from lpaa.engine.surrogate import (
     Evaluation,
     Exact,
     Objective,
     Surrogate,
     Unsupported,
-    derivatives_of,
+    parts_of,
 )
 from lpaa.errors import InputError, require_choice, require_count
 
@@ -244,16 +244,17 @@ class Engine:
         if self._path is None:
             return self._exact
         models, sizes = self._giving_logits, (self.batch_size, self._many)
-        return Fast(models, self._objective, self._path, self._exact, self._cache, *sizes)
+        return Fast(models, self._objective, self._path, self._exact, *self._kept, *sizes)
 
     @cached_property
-    def _cache(self) -> Cache:
-        cache, derivatives = cache_for(self._models, self._logits), derivatives_of(self._objective)
-        if not all(is_library_code(model, derivatives) for model in self._models):
+    def _kept(self) -> tuple[Cache, Use]:
+        cache, purpose = cache_for(self._models, self._logits), (self._objective, self._shape)
+        witness = None
+        if not (cache.is_library_code and are_built_in(parts_of(self._objective))):
             gradient = partial(self.exact_gradient, probe_images(self._shape)[0], 0)
-            use, copies = (self._objective, self._shape), self._exact.copies
-            cache.keep_if_same(use, steady_result(gradient, copies, cache.witnesses.get(use)))
-        return cache
+            models = [each.model for each in self._exact.stand_ins]
+            witness = steady_witness(gradient, models, cache.witness_of(purpose))
+        return cache, cache.use(purpose, witness)
 
     def _leave_path(self, reason: Unsupported) -> None:
         if self._path is None:
@@ -268,7 +269,7 @@ class Engine:
         self._batch_size, self._views_several_batches = batch_size, False
         if isinstance(self._surrogate, Fast):
             self._surrogate = None
-            self._cache.programs.clear()
+            self._kept[0].programs.clear()
 
 
 def _members(model: nn.Module | Sequence[nn.Module]) -> list[nn.Module]:

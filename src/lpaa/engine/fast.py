@@ -11,8 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from lpaa.engine.attention import UnfusedAttention
-from lpaa.engine.cache import Cache
-from lpaa.engine.callers_model import private_copy
+from lpaa.engine.cache import PROGRAMS_KEPT, Cache, Use
 from lpaa.engine.check import check
 from lpaa.engine.concatenation import GrowingConcatenation
 from lpaa.engine.cuda import Replay
@@ -22,6 +21,7 @@ from lpaa.engine.paths import PATHS, Path, rows_per_program
 from lpaa.engine.probes import probe_images
 from lpaa.engine.program import Program
 from lpaa.engine.rewrite import rewrite
+from lpaa.engine.stand_in import StandIn, all_held
 from lpaa.engine.state import is_out_of_memory
 from lpaa.engine.surrogate import (
     Evaluation,
@@ -30,6 +30,7 @@ from lpaa.engine.surrogate import (
     Unsupported,
     derivatives_of,
     differentiate,
+    parts_of,
 )
 from lpaa.engine.trace import trace
 from lpaa.engine.workers import Workers
@@ -38,9 +39,6 @@ from lpaa.errors import InputError, first_line
 log = logging.getLogger("lpaa")
 
 Runnable = Callable[[Tensor, Tensor], list[Tensor]]
-
-# Each holds its own weights and, on a GPU, its working memory.
-_PROGRAMS_KEPT = 4
 
 
 class Core(NamedTuple):
@@ -61,17 +59,18 @@ class Fast:
         path: Path,
         exact: Surrogate,
         cache: Cache,
+        use: Use,
         most_rows: int,
         many: bool,
     ) -> None:
         self._models, self._objective, self._path = models, objective, path
         self._exact, self._cache, self._most_rows = exact, cache, most_rows
-        self._many = many
+        self._use, self._many = use, many
         self._sizes: set[int] = set()
 
     def __call__(self, points: Tensor, labels: Tensor) -> Evaluation:
         rows = min(rows_per_program(self._path, points, many=self._many), self._most_rows)
-        if len(self._sizes) == _PROGRAMS_KEPT:  # ever new sizes would mean ever new builds
+        if len(self._sizes) == PROGRAMS_KEPT:  # ever new sizes would mean ever new builds
             rows = min((size for size in self._sizes if size >= rows), default=max(self._sizes))
         self._sizes.add(rows)
         return self._run(self._program(rows, points), rows, points, labels)
@@ -113,9 +112,9 @@ class Fast:
 
     def _program(self, rows: int, like: Tensor) -> Runnable:
         programs = self._cache.programs
-        key = self._objective, self._path.name, rows, like.shape[1:], torch.get_num_threads()
+        key = self._use, (self._path.name, rows, torch.get_num_threads())
         if key not in programs:
-            while len(programs) >= _PROGRAMS_KEPT:
+            while len(programs) >= PROGRAMS_KEPT:
                 programs.popitem(last=False)
             try:
                 programs[key] = self._build(rows, like)
@@ -132,21 +131,23 @@ class Fast:
 
     def _build(self, rows: int, like: Tensor) -> Runnable:
         device, dtype = like.device, self._path.dtype
-        derivatives = derivatives_of(self._objective)
-        copies = [private_copy(model, dtype, derivatives) for model in self._models]
+        stand_ins = [StandIn(model, dtype, parts_of(self._objective)) for model in self._models]
 
-        def gradient(points: Tensor, labels: Tensor) -> Evaluation:
+        def gradient(models: Sequence[nn.Module], points: Tensor, labels: Tensor) -> Evaluation:
             points = points.to(dtype, memory_format=torch.channels_last)
             attention = UnfusedAttention() if device.type == "cpu" else nullcontext()
             with attention, GrowingConcatenation():
-                return differentiate(self._objective, copies, points, labels)
+                return differentiate(self._objective, models, points, labels)
 
         forward = self._path.kernels(device, backward=False)
         # A smoothed gradient is so uneven that one step per image would round much of it to zero.
-        backward = self._path.kernels(device, backward=True, by_images=not derivatives)
+        is_plain = not derivatives_of(self._objective)
+        backward = self._path.kernels(device, backward=True, by_images=is_plain)
         probes = probe_images(like.shape[1:]).to(device)
         example = _tiled(probes[:1], rows), torch.zeros(rows, dtype=torch.long, device=device)
-        with discarding(trace(gradient, *example)) as graph:
+        with all_held(stand_ins) as models:
+            graph = trace(partial(gradient, models), *example)
+        with discarding(graph):
             rewrite(graph)
             opening, workers = None, self._workers if device.type == "cpu" else None
             if self._path.float_share:
@@ -155,7 +156,7 @@ class Fast:
             lower(graph, forward, backward, workers, opening)
             steps = Program(graph)
         program = Replay(steps, *example) if device.type == "cuda" else steps
-        known = self._cache.gradients.setdefault((self._objective, like.shape[1:]), {})
+        known = self._use.gradients
         check(self._path, partial(self._run, program, rows), self._exact, probes[1:], known)
         return program
 

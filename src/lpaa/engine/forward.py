@@ -6,17 +6,19 @@ import torch
 from torch import Tensor, nn
 
 from lpaa.engine.attention import UnfusedAttention
-from lpaa.engine.callers_model import placement_of, private_copy
+from lpaa.engine.callers_model import placement_of
 from lpaa.engine.concatenation import GrowingConcatenation
 from lpaa.engine.graphs import discarding
+from lpaa.engine.library_code import is_library_code
 from lpaa.engine.lower import lower
 from lpaa.engine.outputs import logits_of
 from lpaa.engine.paths import PATHS, is_large
 from lpaa.engine.probes import probe_images
 from lpaa.engine.program import Program
 from lpaa.engine.rewrite import rewrite
+from lpaa.engine.stand_in import StandIn
 from lpaa.engine.state import own_autograd_state
-from lpaa.engine.steadiness import steady_result
+from lpaa.engine.steadiness import steady_witness
 from lpaa.engine.trace import trace
 from lpaa.engine.workers import Workers
 
@@ -29,16 +31,20 @@ class FusedForward:
     """Each core takes whole images, so an image's logits do not depend on its batch."""
 
     def __init__(self, model: nn.Module, shape: torch.Size) -> None:
-        copy, self._workers = private_copy(model, torch.float32), Workers()
+        stand_in, self._workers = StandIn(model, torch.float32), Workers()
 
         def forward(image: Tensor) -> list[Tensor]:
             with UnfusedAttention(), GrowingConcatenation():
-                return [logits_of(copy(image.clone(memory_format=torch.channels_last)))]
+                return [logits_of(stand_in.model(image.clone(memory_format=torch.channels_last)))]
 
         probes = probe_images(shape)
-        expected = steady_result(lambda: logits_of(copy(probes[1:3].clone())), [copy])
+        with stand_in.held() as frozen:
+            if not is_library_code(model):
+                steady_witness(lambda: logits_of(frozen(probes[:1].clone())), [frozen])
+            expected = logits_of(frozen(probes[1:3].clone()))
+            graph = trace(forward, probes[:1].clone())
         kernels = PATHS["fused"].kernels(probes.device, backward=False)
-        with discarding(trace(forward, probes[:1].clone())) as graph:
+        with discarding(graph):
             rewrite(graph)
             lower(graph, kernels, kernels, self._workers)
             self._program = Program(graph)

@@ -3,10 +3,16 @@
 import pickle
 import random
 from collections.abc import Callable, Sequence
+from numbers import Number
+from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 from torch import Tensor, nn
+from torch.fx.node import map_aggregate
+from torch.overrides import TorchFunctionMode
 
+from lpaa.engine.outputs import operation_name
 from lpaa.engine.surrogate import Unsupported
 
 _TOLERANCE = 0.005  # of a result's length, since a GPU adds in no fixed order
@@ -17,23 +23,46 @@ class Unsteady(Unsupported):
     """No fast path can stand in for this model."""
 
 
-def steady_result(
-    run: Callable[[], Tensor], models: Sequence[nn.Module], earlier: Tensor | None = None
-) -> Tensor:
+class Witness(NamedTuple):
+    """One run of a user's code."""
+
+    result: Tensor
+    calls: str
+    """Its operations and their numbers, which show a threshold that this run did not reach."""
+
+
+def steady_witness(
+    run: Callable[[], Tensor], models: Sequence[nn.Module], earlier: Witness | None = None
+) -> Witness:
     """What a run of these models gives every time. That is `earlier` itself, if it still holds."""
 
-    def watched() -> tuple[Tensor, bool]:
-        """A rare draw may show in no result."""
+    def watched() -> tuple[Witness, bool]:
+        """Also whether it drew a number, since a rare draw may show in no result."""
         before = _generator_states(models)
-        return run(), _generator_states(models) != before
+        with torch.compiler.set_stance("force_eager"), _Calls() as calls:
+            result = run()
+        return Witness(result, repr(calls.seen)), _generator_states(models) != before
 
     first, has_drawn = watched()
-    if earlier is not None and not (has_drawn or _differ(first, earlier)):
+    is_like = earlier and earlier.calls == first.calls and not _differ(first.result, earlier.result)
+    if earlier and is_like and not has_drawn:
         return earlier
     second, has_drawn_again = watched()  # once may have been an import, or another thread
-    if (has_drawn and has_drawn_again) or _differ(first, second):
+    if (has_drawn and has_drawn_again) or _differ(first.result, second.result):
         raise Unsteady("it draws random numbers, or varies from call to call")
     return first
+
+
+class _Calls(TorchFunctionMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.seen: list[object] = []
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        self.seen.append(operation_name(func))
+        map_aggregate((args, kwargs), lambda x: isinstance(x, Number) and self.seen.append(x))
+        return func(*args, **kwargs)
 
 
 def _differ(first: Tensor, second: Tensor) -> bool:
@@ -42,7 +71,7 @@ def _differ(first: Tensor, second: Tensor) -> bool:
 
 
 def _generator_states(models: Sequence[nn.Module]) -> bytes:
-    """Not PyTorch's, since a trace refuses a model whose Python reads such a draw."""
+    """Not PyTorch's, whose draws a trace either records or refuses."""
     held = [
         each
         for model in models

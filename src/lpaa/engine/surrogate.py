@@ -1,15 +1,15 @@
 """A surrogate is one operation: an objective's loss and input gradient at some points."""
 
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
 from functools import cached_property
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.graph import get_gradient_edge
 
 from lpaa.engine.batch_norm import guard_norms
-from lpaa.engine.callers_model import borrowed, private_copy
+from lpaa.engine.stand_in import StandIn, all_held
 from lpaa.engine.state import without_tf32
 from lpaa.errors import InputError
 
@@ -21,6 +21,11 @@ One that changes derivatives lists them as `derivatives`."""
 
 def derivatives_of(objective: Objective) -> Sequence[object]:
     return getattr(objective, "derivatives", ())
+
+
+def parts_of(objective: Objective) -> Sequence[object]:
+    """All that is handed the models."""
+    return objective, *derivatives_of(objective)
 
 
 class Evaluation(NamedTuple):
@@ -45,7 +50,11 @@ def differentiate(
         loss = objective(models, points.clone(), labels)
         gradient = None
         if loss.requires_grad:
-            (gradient,) = torch.autograd.grad(loss.sum(), points, allow_unused=True)
+            # Given tensors, it would switch off a trace's modes while a user's hooks run.
+            output, source = get_gradient_edge(loss), get_gradient_edge(points)
+            (gradient,) = torch.autograd.grad(
+                [output], [source], [torch.ones_like(loss)], allow_unused=True
+            )
     if gradient is None:
         raise InputError(
             "The surrogate's output has no gradient with respect to the image. "
@@ -55,27 +64,18 @@ def differentiate(
 
 
 class Exact:
-    """The models' own code under autograd, on private copies where they can be copied."""
+    """The models' own code under autograd."""
 
     def __init__(self, models: Sequence[nn.Module], objective: Objective, dtype: torch.dtype):
         self._models, self._objective, self._dtype = models, objective, dtype
 
     @cached_property
-    def copies(self) -> list[nn.Module]:
-        return [self._copy_or_itself(model) for model in self._models]
-
-    def _copy_or_itself(self, model: nn.Module) -> nn.Module:
-        try:
-            return private_copy(model, self._dtype, derivatives_of(self._objective))
-        except Exception:  # anything that a model holds may refuse to be copied
-            return model
+    def stand_ins(self) -> list[StandIn]:
+        return [StandIn(model, self._dtype, parts_of(self._objective)) for model in self._models]
 
     def __call__(self, points: Tensor, labels: Tensor) -> Evaluation:
-        with without_tf32(points.device), ExitStack() as stack:
-            for model, copy in zip(self._models, self.copies, strict=True):
-                if copy is model:
-                    stack.enter_context(borrowed(model))
-            return differentiate(self._loss, self.copies, points.contiguous(), labels)
+        with without_tf32(points.device), all_held(self.stand_ins) as models:
+            return differentiate(self._loss, models, points.contiguous(), labels)
 
     def _loss(self, models: Sequence[nn.Module], points: Tensor, labels: Tensor) -> Tensor:
         return guard_norms(self._objective(models, points, labels))

@@ -21,6 +21,7 @@ from lpaa.engine.surrogate import Unsupported
 
 aten = torch.ops.aten
 _ALIASES = (aten.detach.default, aten.alias.default)
+_SET_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
 
 
 @dataclass
@@ -64,7 +65,7 @@ def trace(function: Callable[..., Sequence[Tensor]], *inputs: Tensor) -> Graph:
 
 
 class _NoReading(TorchFunctionMode):
-    """These hand a tensor's values to Python without an operation that the recorder would see."""
+    """These read or replace a tensor's values without an operation that the recorder would see."""
 
     def __init__(self, varies: Callable[[Any], bool]) -> None:
         super().__init__()
@@ -74,6 +75,8 @@ class _NoReading(TorchFunctionMode):
         readers = Tensor.tolist, Tensor.numpy, Tensor.__array__, Tensor.__dlpack__
         if func in readers and self._varies(args[0]):
             raise Unsupported(f"the forward pass reads its data, through {func.__name__}")
+        if func == _SET_DATA and any(map(self._varies, args)):
+            raise Unsupported("the forward pass replaces a tensor's data")
         return func(*args, **(kwargs or {}))
 
 
@@ -106,7 +109,9 @@ class _Recorder(TorchDispatchMode):
         kwargs = kwargs or {}
         tensors = _tensors_in((args, kwargs))
         varying = [tensor for tensor in tensors if self.varies(tensor)]
-        is_constant, addresses = bool(tensors) and not varying, set(map(_address, tensors))
+        is_random = torch.Tag.nondeterministic_seeded in func.tags
+        is_constant = bool(tensors) and not (varying or is_random)
+        addresses = set(map(_address, tensors))
         for each in _written(func, args, kwargs) if func._schema.is_mutable else ():
             if not (_address(each) in self._unread if is_constant else self.varies(each)):
                 raise Unsupported(f"{func} writes to a weight or buffer")

@@ -5,9 +5,9 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor, nn
 
+from lpaa.engine.callers_model import tensors_hash
 from lpaa.errors import InputError
 from lpaa.models.classifier import Classifier, name_of
 from lpaa.models.exported import Exported
@@ -22,7 +22,7 @@ def describe(model: nn.Module) -> dict[str, Any]:
     network = model.network if isinstance(model, Classifier) else model
     description: dict[str, Any] = {
         "name": name_of(model),
-        "weights_sha256": _tensors_hash(*network.state_dict().values()),
+        "weights_sha256": tensors_hash(*network.state_dict().values()),
     }
     if isinstance(model, Classifier):
         mean, std = ([round(v, 6) for v in t.flatten().tolist()] for t in (model.mean, model.std))
@@ -33,18 +33,6 @@ def describe(model: nn.Module) -> dict[str, Any]:
     return description
 
 
-def _tensors_hash(*tensors: object) -> str:
-    digest = hashlib.sha256()
-    for tensor in tensors:
-        if isinstance(tensor, tuple):  # a quantised layer's weight and bias
-            digest.update(_tensors_hash(*tensor).encode() * any(map(torch.is_tensor, tensor)))
-        elif isinstance(tensor, Tensor):
-            plain = tensor.dequantize() if tensor.is_quantized else tensor.to_dense()
-            flat = plain.detach().cpu().contiguous().reshape(-1)
-            digest.update(flat.view(torch.uint8).numpy().data)
-    return digest.hexdigest()
-
-
 def _code_hash(network: nn.Module, file_hash: str | None) -> str:
     """Of the layers, their plain settings, and the source of those that the user wrote."""
     kinds = {type(module) for module in network.modules()}
@@ -52,7 +40,7 @@ def _code_hash(network: nn.Module, file_hash: str | None) -> str:
     for module in network.modules():
         settings = {k: v for k, v in vars(module).items() if k != "training" and k[0] != "_"}
         unsaved = [module._buffers[name] for name in sorted(module._non_persistent_buffers_set)]
-        facts += [type(module).__name__, _tensors_hash(*unsaved, *settings.values())]
+        facts += [type(module).__name__, tensors_hash(*unsaved, *settings.values())]
         facts += [(name, value) for name, value in settings.items() if _is_plain(value)]
         facts += module.nodes if isinstance(module, Exported) else []
     return hashlib.sha256(repr(facts).encode()).hexdigest()

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -26,7 +27,7 @@ from lpaa.data.dataset import Dataset
 from lpaa.data.files import key_of, read_json
 from lpaa.data.images import Reader, image_size
 from lpaa.data.layouts import load_data
-from lpaa.engine.callers_model import private_copy
+from lpaa.engine.stand_in import StandIn
 from lpaa.errors import InputError, require_number
 from lpaa.models.classifier import name_of
 from lpaa.models.devices import resolve_device
@@ -74,10 +75,11 @@ def audit(
     store.check_usable(for_audit=True)
     preflight.check_present(data)
     bench = Workbench(resolve_device(device))
-    try:
+    with ExitStack() as stack:
+        if isinstance(model, nn.Module):  # the bench moves its models between devices
+            model = stack.enter_context(StandIn(model, torch.float32).held())
+        stack.callback(bench.release)
         _Audit(model, data, store, bench, size, fit, force).run(surrogates, minutes, progress)
-    finally:
-        bench.release()
     write_results(store)
     return read_json(store.path / "audit.json")
 
@@ -102,11 +104,8 @@ class _Audit:
     def _spec(self, model: Model) -> Spec:
         if not isinstance(model, nn.Module):
             return Spec.parse(str(model))
-        # A copy, because the bench moves its models between devices.
         spec = Spec(f"module {id(model)}", name=name_of(model).replace(",", " "))
-        self.bench.kept(
-            spec, lambda: load_model(private_copy(model, torch.float32).cpu(), name=spec.name)
-        )
+        self.bench.kept(spec, lambda: load_model(model.cpu(), name=spec.name))
         return spec
 
     def _inspected(self, spec: Spec) -> Inspected:

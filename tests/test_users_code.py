@@ -1,0 +1,376 @@
+"""Models with hooks, patches, settings and draws of a user's own."""
+
+import random
+from contextlib import nullcontext
+from dataclasses import dataclass
+from functools import cache, partialmethod, wraps
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from helpers import CLASSES, Apply, gradient, small_batch, small_net
+from torch import nn
+from torch.nn.utils import prune
+from torch.testing import assert_close
+
+import lpaa
+from lpaa.engine.cache import _caches
+from lpaa.engine.engine import Engine
+from lpaa.engine.forward import FusedForward, fused_forward
+from lpaa.engine.stand_in import StandIn
+from lpaa.engine.surrogate import Exact
+
+X, Y = small_batch(4, dtype=torch.float32)
+
+
+def net():
+    return small_net(dtype=torch.float32)
+
+
+def engine_for(model, **options):
+    options = {"workload": 0, "precision": "fused"} | options
+    return Engine(model, lpaa.Objective(), X.shape[1:], **options)
+
+
+def damped(x, setting):
+    """The same values, whatever the setting, and only their gradient damped by it."""
+    x = x.clone()
+    if x.requires_grad:
+        x.register_hook(lambda gradient: gradient * setting.share)
+    return x
+
+
+class Damping(nn.Module):
+    share = 1.0
+
+    def forward(self, x):
+        return damped(x, self)
+
+
+def by_module(model, _):
+    model.append(Damping())
+    return model[-1], ()
+
+
+def by_forward_hook(model, _):
+    setting = SimpleNamespace(share=1.0)
+    model[2].register_forward_hook(lambda _, __, out: damped(out, setting))
+    return setting, ()
+
+
+def by_backward_hook(model, _):
+    setting = SimpleNamespace(share=1.0)
+    model[2].register_full_backward_hook(lambda _, g, __: (g[0] * setting.share,))
+    return setting, ()
+
+
+def by_replaced_method(model, _):
+    setting = SimpleNamespace(share=1.0)
+    model[2].forward = lambda x: damped(x.tanh(), setting)
+    return setting, ()
+
+
+def by_patched_class(_, monkeypatch):
+    setting, usual = SimpleNamespace(share=1.0), nn.Tanh.forward
+    monkeypatch.setattr(nn.Tanh, "forward", wraps(usual)(lambda *a: damped(usual(*a), setting)))
+    return setting, ()
+
+
+def by_partial_method(_, monkeypatch):
+    setting = SimpleNamespace(share=1.0)
+    patch = partialmethod(lambda _, x, setting: damped(x.tanh(), setting), setting=setting)
+    monkeypatch.setattr(nn.Tanh, "forward", patch)
+    return setting, ()
+
+
+def by_patched_function(_, monkeypatch):
+    setting = SimpleNamespace(share=1.0)
+    monkeypatch.setattr(F, "relu", lambda x, inplace: damped(x.relu(), setting))
+    return setting, ()
+
+
+def by_global_hook(_, monkeypatch):
+    setting = SimpleNamespace(share=1.0)
+    monkeypatch.setitem(
+        nn.modules.module._global_forward_hooks,
+        -1,
+        lambda module, _, out: damped(out, setting) if isinstance(module, nn.Tanh) else out,
+    )
+    return setting, ()
+
+
+def by_derivative(*_):
+    @dataclass
+    class Damped(lpaa.Derivative):
+        share: float = 1.0
+
+        def __call__(self, models):
+            return models[0][2].register_forward_hook(lambda _, __, out: damped(out, self))
+
+    return (part := Damped()), (part,)
+
+
+@pytest.mark.parametrize(
+    "way",
+    [
+        by_module, by_forward_hook, by_backward_hook, by_replaced_method, by_patched_class,
+        by_partial_method, by_patched_function, by_global_hook, by_derivative,
+    ],
+)  # fmt: skip
+def test_a_setting_of_the_backward_pass_alone_is_never_stale(way, monkeypatch, traces):
+    model, whole = net(), gradient(net(), X, Y)
+    setting, derivatives = way(model, monkeypatch)
+    objective = lpaa.Objective(derivatives=derivatives)
+
+    for setting.share, builds in (1.0, 1), (1.0, 1), (0.99, 2), (0.99, 2):
+        engine = Engine(model, objective, X.shape[1:], workload=0, precision="fused")
+
+        found = engine.evaluate(X, Y).gradient
+        assert (found - setting.share * whole).norm() < 1e-4 * whole.norm()
+        assert (engine.precision, len(traces)) == ("fused", builds)
+
+
+def test_a_patch_that_is_taken_off_leaves_nothing_behind(monkeypatch):
+    model = net()
+    with monkeypatch.context() as patched:
+        by_patched_class(model, patched)[0].share = 0.5
+        engine_for(model).evaluate(X, Y)
+
+    assert_close(engine_for(model).evaluate(X, Y).gradient, gradient(model, X, Y))
+
+
+class Varying(nn.Module):
+    def __init__(self, draw):
+        super().__init__()
+        self.draw, self.generator, self.calls = draw, np.random.default_rng(0), 0
+
+    def forward(self, x):
+        self.calls += 1
+        return x * self.draw(self)
+
+
+ODDS = torch.tensor([1, 1e-9])
+VARIATIONS = {
+    "Python's": lambda _: random.uniform(0.9, 1.1),
+    "rare, of Python's": lambda _: 1.0 + (random.random() < 1e-9),
+    "rare, of NumPy's": lambda _: 1.0 + (np.random.rand() < 1e-9),
+    "rare, of its own": lambda self: 1.0 + (self.generator.random() < 1e-9),
+    "rare, of PyTorch's": lambda _: 1.0 + bool(torch.rand(()) < 1e-9),
+    "rare, by its own odds": lambda _: 1.0 + torch.multinomial(ODDS, 1).item(),
+    "like a weight": lambda _: 0.5 + torch.rand_like(X[0, 0, 0, :CLASSES]),
+    "in turn": lambda self: 1 + self.calls % 3 / 10,
+}
+
+
+@pytest.mark.parametrize("draw", VARIATIONS.values(), ids=VARIATIONS)
+def test_a_model_that_varies_from_call_to_call_is_not_frozen_in_one_draw(draw):
+    model = nn.Sequential(net(), Varying(draw))
+    images = small_batch(4, (3, 224, 224), dtype=torch.float32)[0]
+
+    assert lpaa.MIFGSM(steps=1).run(model, images, Y, precision="int8").precision == "fp32"
+    assert fused_forward(model, images.shape[1:], images=1000) is None
+
+
+def test_a_generator_that_is_idle_or_drawn_from_once_costs_no_path():
+    once = cache(random.random)
+    model = nn.Sequential(net(), Varying(lambda self: 1.0 + (self.calls == 2 and once() > 1)))
+
+    assert lpaa.MIFGSM().run(model, X, Y, precision="fused").precision == "fused"
+    assert once.cache_info().misses == 1
+
+
+def test_a_librarys_model_needs_no_gradient_to_show_that_it_is_unchanged(monkeypatch):
+    model = net()
+    engine_for(model).evaluate(X, Y)
+    monkeypatch.setattr(Exact, "__call__", None)
+
+    assert_close(engine_for(model).evaluate(X, Y).gradient, gradient(model, X, Y))
+
+
+@pytest.mark.parametrize("is_hooked", [False, True])
+def test_only_a_librarys_code_shares_the_callers_weights(is_hooked):
+    class Pruning(lpaa.Derivative):
+        def __call__(self, models):
+            models[0][0].weight[0] = 0
+            models[0][4] = nn.GELU()
+            return nullcontext()
+
+    class Scaling(lpaa.Objective):
+        def __call__(self, models, points, labels):
+            models[0][0].weight.mul_(2)
+            return super().__call__(models, points, labels)
+
+    model = net()
+    shared = StandIn(model, torch.float32).model
+    if is_hooked:
+        model.register_forward_hook(lambda *_: None)
+    for objective in lpaa.Objective(derivatives=(Pruning(),)), Scaling():
+        Engine(model, objective, X.shape[1:], workload=0).evaluate(X, Y)
+
+    assert shared[0].weight.data_ptr() == model[0].weight.data_ptr()
+    assert shared[1].running_var.data_ptr() != model[1].running_var.data_ptr()
+    assert model[0].weight.requires_grad
+    assert isinstance(model[4], nn.ReLU)
+    assert_close(model.state_dict(), net().state_dict(), atol=0, rtol=0)
+
+
+class Gate(nn.Module):
+    """Doubles what passes its limit, in the units that it keeps."""
+
+    def __init__(self):
+        super().__init__()
+        self.settings, self.units = SimpleNamespace(limit=9.0), torch.ones(3, 12, 12)
+        self.register_buffer("kept", torch.ones(3, 12, 12, dtype=torch.bool))
+
+    def forward(self, x):
+        return x + (x > self.settings.limit) * self.kept * self.units * x
+
+
+@pytest.mark.parametrize(
+    ("limit", "change"),
+    [
+        (9.0, lambda gate: setattr(gate.settings, "limit", 1.0)),
+        (1.0, lambda gate: gate.kept.data.fill_(False)),
+        (1.0, lambda gate: setattr(gate, "units", -gate.units)),
+    ],
+    ids=["number", "mask", "tensor"],
+)
+def test_a_setting_that_no_probe_image_reaches_is_never_stale(limit, change):
+    model, bright = nn.Sequential(Gate(), net()), 2 * X
+    model[0].settings.limit = limit
+    before = engine_for(model).evaluate(bright, Y).gradient
+
+    change(model[0])
+
+    after = (engine := engine_for(model)).evaluate(bright, Y).gradient
+    assert_close(after, gradient(model, bright, Y))
+    assert engine.precision == "fused"
+    assert not torch.allclose(after, before)
+
+
+def test_a_counter_of_calls_costs_no_second_build(traces):
+    model = nn.Sequential(net(), Varying(lambda _: 1.0))
+    for _ in range(2):
+        engine_for(model).evaluate(X, Y)
+
+    assert len(traces) == 1
+
+
+def test_a_sweep_keeps_no_more_gradients_than_programs():
+    model = net()
+    for weight in range(1, 9):
+        objective = lpaa.Objective(weights=(weight,))
+        Engine(model, objective, X.shape[1:], workload=0, precision="fused").evaluate(X, Y)
+
+    assert len(_caches[model]._uses) == 5
+
+
+def tapped():
+    """A hook collects features for a second head, through a closure."""
+    model, features = nn.Module(), {}
+    model.net, model.features = net(), features
+    model.net[6].register_forward_hook(lambda _, __, out: features.update(last=out))
+    model.forward = lambda x: model.net(x) + model.features["last"][:, :CLASSES]
+    return model
+
+
+def patched():
+    model = net()
+    usual = model.forward
+    model.forward = lambda x: usual(2 * x - 1)
+    return model
+
+
+def pruned():
+    model = net()
+    prune.l1_unstructured(model[0], "weight", 0.5)
+    return model
+
+
+def with_a_view_of_a_buffer():
+    class Aliased(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("both", torch.zeros(2))
+            self.register_buffer("first", self.both[:1])
+
+        def forward(self, x):
+            self.both.fill_(2)
+            return x * self.first
+
+    return nn.Sequential(Aliased(), net())
+
+
+@pytest.mark.parametrize("precision", ["fp32", "fused", "bf16"])
+@pytest.mark.parametrize("make", [tapped, patched, pruned])
+def test_a_model_that_reaches_itself_is_attacked_whole_and_left_as_it_was(make, precision):
+    def snapshot():
+        tensors = [*model.parameters(), *model.buffers()]
+        weights = [getattr(each, "weight", X).dtype for each in model.modules()]
+        modes = [each.training for each in model.modules()]
+        return [(id(each), each.requires_grad, each.tolist()) for each in tensors], weights, modes
+
+    model, expected = make().train(), gradient(make().eval(), X, Y)
+    before, engine = snapshot(), engine_for(model, precision=precision)
+
+    found = engine.evaluate(X, Y).gradient
+
+    assert (found - expected).norm() < (0.1 if precision == "bf16" else 1e-5) * expected.norm()
+    assert engine.precision == precision
+    assert snapshot() == before
+
+
+@pytest.mark.parametrize("make", [tapped, patched, pruned])
+def test_a_model_that_reaches_itself_is_scored_whole(make):
+    scorer = FusedForward(make().train(), X.shape[1:])
+
+    assert_close(scorer(X), make().eval()(X))
+
+
+def test_buffers_that_share_memory_still_do():
+    engine = engine_for(with_a_view_of_a_buffer(), precision="fp32")
+
+    assert_close(engine.evaluate(X, Y).gradient, gradient(with_a_view_of_a_buffer(), X, Y))
+
+
+def test_a_model_in_training_drops_what_it_kept_in_eval_mode():
+    class Keeping(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.kept = {}
+
+        def train(self, mode=True):
+            self.kept.clear()
+            return super().train(mode)
+
+        def forward(self, x):
+            return x if self.training else x * self.kept.setdefault("factor", 2)
+
+    model = nn.Sequential(Keeping(), net())
+
+    lpaa.FGSM()(model, X, Y)
+
+    assert (model[0].kept, model[0].training, model[1].training) == ({}, True, False)
+
+
+def rounded_straight_through(x):
+    x = x.clone()
+    x.data = (x.data * 31).round() / 31
+    return x
+
+
+def clipped_in_numpy(x):
+    if (x := x.clone()).requires_grad:
+        x.register_hook(lambda g: g.clamp(max=float(np.percentile(g.numpy(), 99))))
+    return x
+
+
+@pytest.mark.parametrize("step", [rounded_straight_through, clipped_in_numpy])
+def test_a_step_that_a_trace_would_miss_is_not_lost(step):
+    model = nn.Sequential(Apply(step), net())
+    engine = engine_for(model, precision="int8")
+
+    assert_close(engine.evaluate(X, Y).gradient, gradient(model, X, Y))
+    assert engine.precision == "fp32"
