@@ -124,9 +124,9 @@ def test_a_model_whose_hook_feeds_its_answer_is_audited_as_it_runs(work):
             self.inner(images)
             return self.answer
 
-    model = Tapped()
+    model, brought = Tapped(), [colours(seed=1).double(), colours(seed=2)]
 
-    found = lpaa.audit(model, "data", "out", surrogates="nets.py:second", minutes=0)
+    found = lpaa.audit(model, "data", "out", surrogates=brought, minutes=0)
 
     assert found["budgets"]["16/255"] == {"noise": 0, "transfer": 1, "white_box": 1}
     assert (model.training, model.inner.centres.dtype) == (True, torch.float64)

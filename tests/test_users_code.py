@@ -3,14 +3,15 @@
 import random
 from contextlib import nullcontext
 from dataclasses import dataclass
-from functools import cache, partialmethod, wraps
+from functools import cache, partial, partialmethod, wraps
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import CLASSES, Apply, gradient, small_batch, small_net
+import torchvision
+from helpers import CLASSES, Apply, gradient, small_batch, small_net, small_transformer
 from torch import nn
 from torch.nn.utils import prune
 from torch.testing import assert_close
@@ -19,6 +20,7 @@ import lpaa
 from lpaa.engine.cache import _caches
 from lpaa.engine.engine import Engine
 from lpaa.engine.forward import FusedForward, fused_forward
+from lpaa.engine.library_code import is_library_code
 from lpaa.engine.stand_in import StandIn
 from lpaa.engine.surrogate import Exact
 
@@ -374,3 +376,79 @@ def test_a_step_that_a_trace_would_miss_is_not_lost(step):
 
     assert_close(engine.evaluate(X, Y).gradient, gradient(model, X, Y))
     assert engine.precision == "fp32"
+
+
+def test_a_train_method_that_is_no_switch_is_no_obstacle():
+    class Trainer(nn.Sequential):
+        def train(self, loader, epochs):
+            raise AssertionError
+
+    model = Trainer(net())
+
+    assert_close(engine_for(model).evaluate(X, Y).gradient, gradient(net(), X, Y))
+    assert model.training
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_what_a_hook_collects_does_not_pile_up_in_the_callers_model(precision):
+    model = net()
+    model.collected = collected = []
+    model[2].register_forward_hook(lambda _, __, out: collected.append(out))
+
+    lpaa.MIFGSM()(model, X, Y, precision=precision)
+
+    assert [(each.dtype, each.requires_grad) for each in collected] == [(torch.float32, False)]
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: torch.ones(1, 5)[:, 1],
+        lambda: torch.from_numpy(np.array([])),
+        lambda: torch.ones(2, dtype=torch.complex64).conj(),
+        lambda: torch.ones(2, device="meta"),
+        lambda: torch.sparse_coo_tensor(size=(10**6, 10**6), check_invariants=True),
+    ],
+    ids=["column", "empty", "conjugate", "meta", "sparse"],
+)
+def test_a_model_may_hold_any_tensor(make):
+    model = nn.Sequential(net(), Damping())
+    model.held = make()
+    engine = engine_for(model)
+
+    assert_close(engine.evaluate(X, Y).gradient, gradient(net(), X, Y))
+    assert engine.precision == "fused"
+
+
+def test_a_model_that_fails_only_while_watched_runs_as_it_is():
+    def shy(x):
+        assert not torch.overrides.has_torch_function((x,))
+        return x
+
+    engine = engine_for(nn.Sequential(Apply(shy), net()))
+
+    assert_close(engine.evaluate(X, Y).gradient, gradient(net(), X, Y))
+    assert engine.precision == "fp32"
+
+
+def test_a_compiled_model_takes_the_fast_path():
+    engine = engine_for(torch.compile(net(), fullgraph=True, backend="eager"))
+
+    assert_close(engine.evaluate(X, Y).gradient, gradient(net(), X, Y))
+    assert engine.precision == "fused"
+
+
+def test_a_layer_that_an_ensemble_shares_has_its_derivative_changed_once():
+    model, attack = small_transformer(), lpaa.get_attack("tgr", steps=1)
+    expected = attack(model, X.double(), Y)
+    model.register_forward_hook(lambda *_: None)
+
+    assert_close(attack([model, nn.Sequential(model)], X.double(), Y), expected)
+
+
+def test_a_librarys_functions_are_not_taken_for_a_users():
+    model = torchvision.models.VisionTransformer(12, 4, 1, 2, 8, 8)
+    assert is_library_code(model)
+
+    model.norm_layer = partial(nn.Sequential, Damping())
+    assert not is_library_code(model)

@@ -90,4 +90,9 @@ def _has_norm(tensor: Tensor | None) -> bool:
 def _hash_of_settings(model: nn.Module) -> str:
     """Masks and thresholds may be of any dtype, or plain attributes, and idle at a probe image."""
     attributes = (each for module in model.modules() for each in vars(module).values())
-    return tensors_hash(*model.buffers(), *attributes)
+    return tensors_hash(*filter(_has_plain_values, (*model.buffers(), *attributes)))
+
+
+def _has_plain_values(each: object) -> bool:
+    is_strided = isinstance(each, Tensor) and each.layout is torch.strided
+    return is_strided and not (each.is_meta or each.is_nested)  # type: ignore[attr-defined]

@@ -2,11 +2,16 @@
 
 import hashlib
 import itertools
+from collections import OrderedDict, defaultdict
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor, nn
+
+REGISTRIES = {name for name, each in vars(nn.Module()).items() if isinstance(each, dict | set)}
+"""The attributes in which every module keeps its tensors, children and hooks."""
 
 
 def tensors_of(model: nn.Module) -> Iterator[Tensor]:
@@ -21,7 +26,8 @@ def tensors_hash(*tensors: object) -> str:
             digest.update(tensors_hash(*tensor).encode() * any(map(torch.is_tensor, tensor)))
         elif isinstance(tensor, Tensor):
             plain = tensor.dequantize() if tensor.is_quantized else tensor.to_dense()
-            flat = plain.detach().cpu().contiguous().reshape(-1)
+            dense = plain.detach().cpu().resolve_conj().contiguous()
+            flat = dense.as_strided([dense.numel()], [1])  # one number may have had any stride
             digest.update(flat.view(torch.uint8).numpy().data)
     return digest.hexdigest()
 
@@ -38,39 +44,48 @@ def placement_of(model: nn.Module) -> tuple[torch.device, torch.dtype]:
 def borrowed(model: nn.Module) -> Iterator[None]:
     """Hold the model itself in eval mode, with scratch copies of its buffers."""
     modules = list(model.modules())
-    modes = [module.training for module in modules]
+    training = [module for module in modules if module.training]
     buffers = [
         (module._buffers, name, buffer)
         for module in modules
         for name, buffer in module._buffers.items()
         if buffer is not None
     ]
-    # Its own `train` may do more than set flags, such as drop what it worked out in eval mode.
-    training = [module for module in modules if module.training and _has_own_train(module)]
+    with ExitStack() as stack:
+        # A `train` of its own may be there to drop what the module works out in eval mode.
+        for module in (each for each in training if type(each).train is not nn.Module.train):
+            for container in (vars(module), *own_containers(module)):
+                stack.enter_context(filled_with(container, container.copy()))
+        try:
+            for module in training:
+                module.training = False
+            for store, name, buffer in buffers:
+                store[name] = buffer.clone()
+            yield
+        finally:
+            for module in training:
+                module.training = True
+            for store, name, buffer in buffers:
+                store[name] = buffer
+
+
+def own_containers(module: nn.Module) -> list[Any]:
+    attributes = (each for name, each in vars(module).items() if name not in REGISTRIES)
+    return [each for each in attributes if type(each) in (list, dict, OrderedDict, defaultdict)]
+
+
+@contextmanager
+def filled_with(container: Any, contents: Any) -> Iterator[None]:
+    """In place, since a closure may hold the container. `contents` takes up any changes."""
+    own = container.copy()
     try:
-        for store, name, buffer in buffers:
-            store[name] = buffer.clone()
-        _train(training, False)
-        _set_modes(modules, [False] * len(modules))
+        _fill(container, contents)
         yield
+        _fill(contents, container)
     finally:
-        _train(training, True)
-        _set_modes(modules, modes)
-        for store, name, buffer in buffers:
-            store[name] = buffer
+        _fill(container, own)
 
 
-def _has_own_train(module: nn.Module) -> bool:
-    return type(module).train is not nn.Module.train
-
-
-def _train(modules: list[nn.Module], mode: bool) -> None:
-    for module in modules:
-        with suppress(NotImplementedError):  # an exported program's
-            module.train(mode)
-
-
-def _set_modes(modules: list[nn.Module], modes: list[bool]) -> None:
-    for module, mode in zip(modules, modes, strict=True):
-        if module.training != mode:
-            module.training = mode
+def _fill(container: Any, contents: Any) -> None:
+    container.clear()
+    (container.extend if isinstance(container, list) else container.update)(contents)

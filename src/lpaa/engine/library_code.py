@@ -1,8 +1,8 @@
 """Tell models that are all a library's code from those that may do anything."""
 
 from collections.abc import Iterable
-from functools import partialmethod
-from inspect import isfunction
+from functools import partial, partialmethod
+from inspect import isbuiltin, isfunction, ismethod
 from operator import attrgetter
 
 from torch import nn
@@ -21,16 +21,39 @@ def is_library_code(model: nn.Module, parts: Iterable[object] = ()) -> bool:
     modules = list(model.modules())
     classes = {base for kind in {*map(type, modules)} for base in kind.__mro__}
     members = (each for owner in (*classes, nn.functional) for each in vars(owner).values())
-    return not any(map(_is_patch, members)) and not any(map(holds_functions, modules))
+    return not any(map(_is_patch, members)) and not any(map(_holds_code, modules))
 
 
 def are_built_in(parts: Iterable[object]) -> bool:
     return all(type(each).__module__.startswith("lpaa.") for each in parts)
 
 
-def holds_functions(module: nn.Module) -> bool:
-    attributes = filter(callable, vars(module).values())
-    return any(hooks_of(module)) or not all(isinstance(each, type) for each in attributes)
+def holds_closures(module: nn.Module) -> bool:
+    """Hooks or attributes that may know a model by other ways than their arguments."""
+    hooks = (hook for registry in hooks_of(module) for hook in registry.values())
+    functions = *hooks, *filter(callable, vars(module).values())
+    return not all(_is_plain(each) or _is_usual_method(each) for each in functions)
+
+
+def _holds_code(module: nn.Module) -> bool:
+    return any(hooks_of(module)) or not all(map(_is_plain, filter(callable, vars(module).values())))
+
+
+def _is_plain(function: object) -> bool:
+    """A class, or a library's function that holds no other."""
+    if isinstance(function, partial):
+        held = function.func, *function.args, *function.keywords.values()
+        return all(map(_is_plain, filter(callable, held)))
+    if isfunction(function):
+        return not (_is_patch(function) or function.__closure__)
+    return isinstance(function, type) or isbuiltin(function)
+
+
+def _is_usual_method(method: object) -> bool:
+    """`deepcopy` binds it to a copy of its object."""
+    if not ismethod(method):
+        return False
+    return getattr(type(method.__self__), method.__name__, None) is method.__func__
 
 
 def _is_patch(member: object) -> bool:

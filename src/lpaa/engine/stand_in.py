@@ -2,7 +2,6 @@
 
 import copy
 import threading
-from collections import OrderedDict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
@@ -10,31 +9,30 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lpaa.engine.callers_model import borrowed, tensors_of
-from lpaa.engine.library_code import holds_functions, is_library_code
+from lpaa.engine.callers_model import REGISTRIES, borrowed, filled_with, own_containers, tensors_of
+from lpaa.engine.library_code import holds_closures, is_library_code
 
-_CONTAINERS = dict, OrderedDict, set
-_REGISTRIES = [name for name, each in vars(nn.Module()).items() if type(each) in _CONTAINERS]
 _swapping = threading.RLock()  # or one thread could put back another's attributes for good
 
 
 class StandIn:
     """The model frozen, in eval mode and in a dtype, while it is `held`.
 
-    It is a copy where that is safe. But a copy's hooks and patched methods would still reach the
-    original, so a model that has any is lent itself, with other attributes for the while.
+    It is a copy where that is safe. But a copy's closures would still reach the original, so a
+    model that holds any is lent itself, with other attributes for the while.
     """
 
     def __init__(self, model: nn.Module, dtype: torch.dtype, parts: Iterable[object] = ()) -> None:
         """`parts` are what else will be handed it."""
-        self.model, self._attributes = model, dict[nn.Module, dict[str, Any]]()
-        copies: dict[int, Any] = {}
-        with _swapping, suppress(Exception):  # anything that a model holds may refuse to be copied
+        self.model, copies = model, dict[int, Any]()
+        with suppress(Exception):  # anything that a model holds may refuse to be copied
             copies = _frozen_tensors(model, dtype, shares=is_library_code(model, parts))
-            if not any(map(holds_functions, model.modules())):
+            if not any(map(holds_closures, model.modules())):
                 self.model = copy.deepcopy(model, copies | _empty_registries(model)).eval()
-        if self.model is model:
-            self._attributes = {each: _attributes_with(each, copies) for each in model.modules()}
+        lent = list(model.modules()) if self.model is model else []
+        self._attributes = {each: _attributes_with(each, copies) for each in lent}
+        containers = (each for module in lent for each in own_containers(module))
+        self._contents = {id(each): (each, each.copy()) for each in containers}
 
     @contextmanager
     def held(self) -> Iterator[nn.Module]:
@@ -44,6 +42,11 @@ class StandIn:
                 for module, attributes in self._attributes.items():
                     stack.callback(object.__setattr__, module, "__dict__", vars(module))
                     object.__setattr__(module, "__dict__", attributes)
+                for container, contents in self._contents.values():
+                    stack.enter_context(filled_with(container, contents))
+                if any(module.training for module in self._attributes):
+                    with suppress(Exception):  # its `train` may be no switch at all
+                        self.model.eval()
                 stack.enter_context(borrowed(self.model))
             yield self.model
 
@@ -78,13 +81,12 @@ def _frozen_tensors(model: nn.Module, dtype: torch.dtype, *, shares: bool) -> di
 
 def _empty_registries(model: nn.Module) -> dict[int, Any]:
     """A memo for `deepcopy`, which would spend most of its time on these."""
-    registries = (vars(module).get(name) for module in model.modules() for name in _REGISTRIES)
-    return {id(each): type(each)() for each in registries if type(each) in _CONTAINERS and not each}
+    registries = (getattr(module, name) for module in model.modules() for name in REGISTRIES)
+    return {id(each): type(each)() for each in registries if not each}
 
 
 def _attributes_with(module: nn.Module, copies: dict[int, Any]) -> dict[str, Any]:
-    """A user's own lists and dictionaries stay the same ones, since a closure may hold them."""
-    own = vars(module) | {name: copy.copy(getattr(module, name)) for name in _REGISTRIES}
+    own = vars(module) | {name: copy.copy(getattr(module, name)) for name in REGISTRIES}
     for name in ("_parameters", "_buffers"):
         own[name] = {key: copies.get(id(each), each) for key, each in own[name].items()}
     return own

@@ -12,6 +12,11 @@ def is_out_of_memory(error: BaseException) -> bool:
     return isinstance(error, torch.OutOfMemoryError) or any(sign in str(error) for sign in signs)
 
 
+def uncompiled() -> AbstractContextManager[None]:
+    """A model under `torch.compile` runs its own code meanwhile, where modes can watch it."""
+    return torch.compiler.set_stance("force_eager")
+
+
 def without_tf32(device: torch.device) -> AbstractContextManager[None]:
     """By default, NVIDIA GPUs round float32 convolutions to 10 bits."""
     return float32_products(device, "ieee")

@@ -7,13 +7,14 @@ from numbers import Number
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 from torch import Tensor, nn
 from torch.fx.node import map_aggregate
 from torch.overrides import TorchFunctionMode
 
 from lpaa.engine.outputs import operation_name
+from lpaa.engine.state import is_out_of_memory, uncompiled
 from lpaa.engine.surrogate import Unsupported
+from lpaa.errors import InputError, first_line
 
 _TOLERANCE = 0.005  # of a result's length, since a GPU adds in no fixed order
 _GENERATORS = random.Random, np.random.Generator, np.random.RandomState
@@ -30,6 +31,9 @@ class Witness(NamedTuple):
     calls: str
     """Its operations and their numbers, which show a threshold that this run did not reach."""
 
+    def repeats(self, other: "Witness") -> bool:
+        return self.calls == other.calls and not _differ(self.result, other.result)
+
 
 def steady_witness(
     run: Callable[[], Tensor], models: Sequence[nn.Module], earlier: Witness | None = None
@@ -39,18 +43,22 @@ def steady_witness(
     def watched() -> tuple[Witness, bool]:
         """Also whether it drew a number, since a rare draw may show in no result."""
         before = _generator_states(models)
-        with torch.compiler.set_stance("force_eager"), _Calls() as calls:
-            result = run()
+        try:
+            with uncompiled(), _Calls() as calls:
+                result = run()
+        except Exception as error:  # it may still run as it is
+            if isinstance(error, InputError) or is_out_of_memory(error):
+                raise
+            raise Unsteady(first_line(error)) from error
         return Witness(result, repr(calls.seen)), _generator_states(models) != before
 
     first, has_drawn = watched()
-    is_like = earlier and earlier.calls == first.calls and not _differ(first.result, earlier.result)
-    if earlier and is_like and not has_drawn:
+    if earlier and first.repeats(earlier) and not has_drawn:
         return earlier
     second, has_drawn_again = watched()  # once may have been an import, or another thread
     if (has_drawn and has_drawn_again) or _differ(first.result, second.result):
         raise Unsteady("it draws random numbers, or varies from call to call")
-    return first
+    return earlier if earlier and second.repeats(earlier) else second
 
 
 class _Calls(TorchFunctionMode):

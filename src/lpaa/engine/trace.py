@@ -17,6 +17,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.weak import WeakTensorKeyDictionary
 
+from lpaa.engine.state import uncompiled
 from lpaa.engine.surrogate import Unsupported
 
 aten = torch.ops.aten
@@ -58,7 +59,7 @@ def trace(function: Callable[..., Sequence[Tensor]], *inputs: Tensor) -> Graph:
     recorder = _Recorder()
     for position, tensor in enumerate(inputs):
         recorder.bind(tensor, recorder.graph.placeholder(f"input{position}"), Memory(views=1))
-    with _NoReading(recorder.varies), recorder:
+    with uncompiled(), _NoReading(recorder.varies), recorder:
         outputs = function(*inputs)
     recorder.graph.output(recorder.nodes_for(tuple(outputs)))
     return recorder.graph

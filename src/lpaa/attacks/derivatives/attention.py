@@ -85,7 +85,7 @@ class TokenRegularisation(Derivative):
             _with_gradient(output, partial(_without_extreme_tokens, scale=scales[name]))
 
         with ExitStack() as stack:
-            for path, module in (each for model in models for each in model.named_modules()):
+            for path, module in nn.ModuleList(models).named_modules():  # a shared one comes once
                 if (name := path.rpartition(".")[2]) in scales:
                     stack.callback(module.register_forward_hook(partial(edit_output, name)).remove)
             edit = partial(_without_extreme_lines, scale=self.attention_scale)

@@ -75,21 +75,22 @@ def audit(
     store.check_usable(for_audit=True)
     preflight.check_present(data)
     bench = Workbench(resolve_device(device))
-    with ExitStack() as stack:
-        if isinstance(model, nn.Module):  # the bench moves its models between devices
-            model = stack.enter_context(StandIn(model, torch.float32).held())
-        stack.callback(bench.release)
-        _Audit(model, data, store, bench, size, fit, force).run(surrogates, minutes, progress)
+    with ExitStack() as loans:
+        try:
+            whole = _Audit(model, data, store, bench, loans, size, fit, force)
+            whole.run(surrogates, minutes, progress)
+        finally:
+            bench.release()
     write_results(store)
     return read_json(store.path / "audit.json")
 
 
 class _Audit:
     def __init__(
-        self, model: Model, data: Dataset, store: Store, bench: Workbench, size: int | str | None,
-        fit: str, force: bool,
+        self, model: Model, data: Dataset, store: Store, bench: Workbench, loans: ExitStack,
+        size: int | str | None, fit: str, force: bool,
     ) -> None:  # fmt: skip
-        self.store, self.bench, self.force = store, bench, force
+        self.store, self.bench, self.loans, self.force = store, bench, loans, force
         if size == "native":
             raise InputError("An audit attacks all images at one size. Pass --size N.")
         self.probe_size = (
@@ -105,7 +106,9 @@ class _Audit:
         if not isinstance(model, nn.Module):
             return Spec.parse(str(model))
         spec = Spec(f"module {id(model)}", name=name_of(model).replace(",", " "))
-        self.bench.kept(spec, lambda: load_model(model.cpu(), name=spec.name))
+        # A stand-in, because the bench moves its models between devices.
+        frozen = self.loans.enter_context(StandIn(model, torch.float32).held())
+        self.bench.kept(spec, lambda: load_model(frozen.cpu(), name=spec.name))
         return spec
 
     def _inspected(self, spec: Spec) -> Inspected:
