@@ -12,6 +12,7 @@ from torch import nn
 from lpaa.attacks.budget import LInf
 from lpaa.attacks.keys import Keys
 from lpaa.attacks.loop import Chunk, State
+from lpaa.attacks.objectives import Objective
 from lpaa.attacks.step import Step
 from lpaa.engine.engine import Engine
 from lpaa.models.classifier import Classifier
@@ -77,6 +78,11 @@ def small_batch(count=3, shape=(3, 12, 12), seed=0, dtype=torch.float64):
     with seeded(seed):
         images = (torch.rand(count, *shape, dtype=dtype) * 1.2 - 0.1).clamp(0, 1)
         return images, torch.randint(CLASSES, (count,))
+
+
+def engine_for(model, **options):
+    options = {"workload": 0, "precision": "fused"} | options
+    return Engine(model, Objective(), torch.Size((3, 12, 12)), **options)
 
 
 def small_classifier(seed=0):

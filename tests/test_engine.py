@@ -7,7 +7,7 @@ from functools import partial
 
 import pytest
 import torch
-from helpers import Apply, gradient, small_batch, small_net
+from helpers import Apply, engine_for, gradient, small_batch, small_net
 from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
@@ -15,7 +15,6 @@ from torch.testing import assert_close
 
 import lpaa
 from lpaa.engine import fast, paths
-from lpaa.engine.engine import Engine
 from lpaa.engine.forward import FusedForward
 from lpaa.engine.workers import Workers
 
@@ -24,11 +23,6 @@ X, Y = small_batch(4, dtype=torch.float32)
 
 def net():
     return small_net(dtype=torch.float32)
-
-
-def engine_for(model, **options):
-    options = {"workload": 0, "precision": "fused"} | options
-    return Engine(model, lpaa.Objective(), X.shape[1:], **options)
 
 
 @pytest.mark.parametrize(
@@ -102,6 +96,15 @@ def test_a_changed_model_never_gets_a_stale_copy(change):
     after = engine_for(model).evaluate(X, Y).gradient
     assert_close(after, gradient(model, X, Y))
     assert not torch.allclose(after, before)
+
+
+def test_a_threshold_that_no_probe_image_reaches_is_never_stale():
+    model = nn.Sequential(nn.Hardtanh(0, 9), net())
+    engine_for(model).evaluate(2 * X, Y)
+
+    model[0].max_val = 1.5
+
+    assert_close(engine_for(model).evaluate(2 * X, Y).gradient, gradient(model, 2 * X, Y))
 
 
 def test_the_cache_does_not_keep_a_model_alive():

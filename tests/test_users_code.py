@@ -11,7 +11,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 import torchvision
-from helpers import CLASSES, Apply, gradient, small_batch, small_net, small_transformer
+from helpers import CLASSES, Apply, engine_for, gradient, small_batch, small_net, small_transformer
 from torch import nn
 from torch.nn.utils import prune
 from torch.testing import assert_close
@@ -29,11 +29,6 @@ X, Y = small_batch(4, dtype=torch.float32)
 
 def net():
     return small_net(dtype=torch.float32)
-
-
-def engine_for(model, **options):
-    options = {"workload": 0, "precision": "fused"} | options
-    return Engine(model, lpaa.Objective(), X.shape[1:], **options)
 
 
 def damped(x, setting):

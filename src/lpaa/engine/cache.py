@@ -54,8 +54,8 @@ _caches: WeakKeyDictionary[nn.Module, Cache] = WeakKeyDictionary()
 def cache_for(models: Sequence[nn.Module], logits: Sequence[Tensor]) -> Cache:
     """`logits` are the models' answers to a probe image, which show changes outside the weights."""
     is_trusted, owner = all(map(is_library_code, models)), models[0]
-    hashes = () if is_trusted else map(_hash_of_settings, models)
-    fresh = Cache((*map(_fingerprint, models, logits), *hashes), is_trusted)
+    settings = map(_numbers_in if is_trusted else _hash_of_settings, models)
+    fresh = Cache((*map(_fingerprint, models, logits), *settings), is_trusted)
     if not isinstance(owner, Hashable):
         return fresh
     if owner not in _caches or _caches[owner].fingerprint != fresh.fingerprint:
@@ -87,8 +87,14 @@ def _has_norm(tensor: Tensor | None) -> bool:
     return tensor.is_floating_point() and tensor.numel() > 0
 
 
-def _hash_of_settings(model: nn.Module) -> str:
-    """Masks and thresholds may be of any dtype, or plain attributes, and idle at a probe image."""
+def _numbers_in(model: nn.Module) -> Hashable:
+    """A library's thresholds, which a probe image may not reach."""
+    attributes = (each for module in model.modules() for each in vars(module).values())
+    return tuple(each for each in attributes if type(each) in (int, float))
+
+
+def _hash_of_settings(model: nn.Module) -> Hashable:
+    """A user's masks and thresholds. Their numbers may be counters, so a witness has those."""
     attributes = (each for module in model.modules() for each in vars(module).values())
     return tensors_hash(*filter(_has_plain_values, (*model.buffers(), *attributes)))
 
