@@ -53,8 +53,8 @@ def _surrogates(results: Results, data: Dataset, device: torch.device, options) 
     *quick, slowest = list(speed.MODELS)[1:]
     labels = *quick, "resnet50.a1_in1k", *speed.OTHER_MODELS, slowest
     cases = {label: ([lpaa.DIM()], label) for label in labels}
-    cases["ResNet-18, 8 seeds"] = [lpaa.DIM(seed=seed) for seed in range(8)], "ResNet-18"
-    cases["DenseNet-121, seed 1"] = [lpaa.DIM(seed=1)], "DenseNet-121"
+    for label, seeds in ("ResNet-18", 8), ("DenseNet-121", 4):
+        cases[f"{label}, {seeds} seeds"] = [lpaa.DIM(seed=seed) for seed in range(seeds)], label
     for label in ("ResNet-50", "ViT-B"):
         cases[f"{label}, by Sprint"] = [lpaa.get_attack("sprint", gradients=10)], label
     for name, case in cases.items():
