@@ -10,7 +10,7 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor, nn
 
-from lpaa.engine.callers_model import tensors_hash
+from lpaa.engine.callers_model import attributes_of, tensors_hash
 from lpaa.engine.library_code import hooks_of, is_library_code
 from lpaa.engine.steadiness import Witness
 
@@ -72,7 +72,7 @@ def _fingerprint(model: nn.Module, logits: Tensor) -> Hashable:
     # Version counters would be cheaper, but miss writes through `.data`.
     structure: list[int] = []
     tensors: list[Any] = []
-    for module in model.modules():  # once: a quick GPU waits for this at every call
+    for module in model.modules():  # a quick GPU waits for each such walk, at every call
         structure += id(module), *chain(*hooks_of(module))
         tensors += filter(_has_norm, (*module._parameters.values(), *module._buffers.values()))
     with torch.no_grad():
@@ -89,14 +89,12 @@ def _has_norm(tensor: Tensor | None) -> bool:
 
 def _numbers_in(model: nn.Module) -> Hashable:
     """A library's thresholds, which a probe image may not reach."""
-    attributes = (each for module in model.modules() for each in vars(module).values())
-    return tuple(each for each in attributes if type(each) in (int, float))
+    return tuple(each for each in attributes_of(model) if type(each) in (int, float))
 
 
 def _hash_of_settings(model: nn.Module) -> Hashable:
     """A user's masks and thresholds. Their numbers may be counters, so a witness has those."""
-    attributes = (each for module in model.modules() for each in vars(module).values())
-    return tensors_hash(*filter(_has_plain_values, (*model.buffers(), *attributes)))
+    return tensors_hash(*filter(_has_plain_values, (*model.buffers(), *attributes_of(model))))
 
 
 def _has_plain_values(each: object) -> bool:

@@ -18,6 +18,11 @@ def tensors_of(model: nn.Module) -> Iterator[Tensor]:
     return itertools.chain(model.parameters(), model.buffers())
 
 
+def attributes_of(*models: nn.Module) -> Iterator[Any]:
+    """What their modules hold. Children, weights and hooks lie within the registries."""
+    return (each for top in models for module in top.modules() for each in vars(module).values())
+
+
 def tensors_hash(*tensors: object) -> str:
     """Of those that are tensors."""
     digest = hashlib.sha256()

@@ -22,7 +22,7 @@ from lpaa.engine.probes import probe_images
 from lpaa.engine.program import Program
 from lpaa.engine.rewrite import rewrite
 from lpaa.engine.stand_in import StandIn, all_held
-from lpaa.engine.state import is_out_of_memory
+from lpaa.engine.state import must_surface
 from lpaa.engine.surrogate import (
     Evaluation,
     Objective,
@@ -34,7 +34,7 @@ from lpaa.engine.surrogate import (
 )
 from lpaa.engine.trace import trace
 from lpaa.engine.workers import Workers
-from lpaa.errors import InputError, first_line
+from lpaa.errors import first_line
 
 log = logging.getLogger("lpaa")
 
@@ -119,7 +119,7 @@ class Fast:
             try:
                 programs[key] = self._build(rows, like)
             except Exception as error:
-                if isinstance(error, InputError) or is_out_of_memory(error):
+                if must_surface(error):
                     raise
                 # A model can fail under tracing in any way at all, and still run as it is.
                 log.debug("Could not build the %s path.", self._path.name, exc_info=True)

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from lpaa.engine.callers_model import borrowed, placement_of
 from lpaa.engine.outputs import Unsquashed, gives_probabilities, logits_of, scores_of
-from lpaa.engine.state import is_out_of_memory, own_autograd_state, without_tf32
+from lpaa.engine.state import must_surface, own_autograd_state, without_tf32
 from lpaa.errors import InputError, first_line
 
 
@@ -45,7 +45,7 @@ def probe(model: nn.Module, shape: tuple[int, ...], name: str = "The surrogate")
         try:
             scores = scores_of(model(image.clone()))
         except Exception as error:  # the user's code
-            if isinstance(error, InputError) or is_out_of_memory(error):
+            if must_surface(error):
                 raise
             raise WrongShape(f"{refusal}: {first_line(error)}.") from error
         if len(scores) != 1:

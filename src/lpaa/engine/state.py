@@ -6,10 +6,17 @@ from typing import Literal
 
 import torch
 
+from lpaa.errors import InputError
+
 
 def is_out_of_memory(error: BaseException) -> bool:
     signs = "MPS backend out of memory", "DefaultCPUAllocator: can't allocate memory"
     return isinstance(error, torch.OutOfMemoryError) or any(sign in str(error) for sign in signs)
+
+
+def must_surface(error: BaseException) -> bool:
+    """Whether it has a message or a cure of its own, which no fallback may hide."""
+    return isinstance(error, InputError) or is_out_of_memory(error)
 
 
 def uncompiled() -> AbstractContextManager[None]:

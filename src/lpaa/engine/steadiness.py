@@ -11,10 +11,11 @@ from torch import Tensor, nn
 from torch.fx.node import map_aggregate
 from torch.overrides import TorchFunctionMode
 
+from lpaa.engine.callers_model import attributes_of
 from lpaa.engine.outputs import operation_name
-from lpaa.engine.state import is_out_of_memory, uncompiled
+from lpaa.engine.state import must_surface, uncompiled
 from lpaa.engine.surrogate import Unsupported
-from lpaa.errors import InputError, first_line
+from lpaa.errors import first_line
 
 _TOLERANCE = 0.005  # of a result's length, since a GPU adds in no fixed order
 _GENERATORS = random.Random, np.random.Generator, np.random.RandomState
@@ -47,7 +48,7 @@ def steady_witness(
             with uncompiled(), _Calls() as calls:
                 result = run()
         except Exception as error:  # it may still run as it is
-            if isinstance(error, InputError) or is_out_of_memory(error):
+            if must_surface(error):
                 raise
             raise Unsteady(first_line(error)) from error
         return Witness(result, repr(calls.seen)), _generator_states(models) != before
@@ -80,11 +81,5 @@ def _differ(first: Tensor, second: Tensor) -> bool:
 
 def _generator_states(models: Sequence[nn.Module]) -> bytes:
     """Not PyTorch's, whose draws a trace either records or refuses."""
-    held = [
-        each
-        for model in models
-        for module in model.modules()
-        for each in vars(module).values()
-        if type(each) in _GENERATORS
-    ]
+    held = [each for each in attributes_of(*models) if type(each) in _GENERATORS]
     return pickle.dumps((random.getstate(), np.random.get_state(legacy=False), held))
