@@ -51,7 +51,7 @@ class Objective:
         with ExitStack() as stack:
             for derivative in self.derivatives:
                 stack.enter_context(derivative(models))
-            members = [logits_of(model(points)) for model in models]
+            members = [logits_of(model(points)).to(labels.device) for model in models]
         # Near certainty, 1 - p is lost in a 16-bit softmax.
         members = [each.to(torch.promote_types(each.dtype, torch.float32)) for each in members]
         if self.ensemble == "logits":

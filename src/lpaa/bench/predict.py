@@ -14,8 +14,9 @@ from torch import Tensor, nn
 
 from lpaa.data.images import read_image
 from lpaa.defenses import Defense
-from lpaa.engine.callers_model import borrowed, placement_of
+from lpaa.engine.callers_model import placement_of
 from lpaa.engine.outputs import logits_of
+from lpaa.engine.stand_in import in_eval_mode
 from lpaa.engine.state import is_out_of_memory, own_autograd_state, without_tf32
 from lpaa.errors import InputError
 from lpaa.models.classifier import name_of
@@ -45,9 +46,9 @@ def logits_for(
     """The model's logits for uint8 (N, C, H, W) pixels, on the CPU."""
     device, dtype = placement_of(model)
     try:
-        with own_autograd_state(device), borrowed(model), without_tf32(device):
+        with own_autograd_state(device), in_eval_mode(model) as ready, without_tf32(device):
             images = (pixels.to(device).contiguous().float() / 255).to(dtype)
-            logits = defense.logits(model, images, ids) if defense else logits_of(model(images))
+            logits = defense.logits(ready, images, ids) if defense else logits_of(ready(images))
     except RuntimeError as error:
         if len(pixels) == 1 or not is_out_of_memory(error):
             raise

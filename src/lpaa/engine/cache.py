@@ -7,15 +7,18 @@ from itertools import chain
 from typing import Any
 from weakref import WeakKeyDictionary
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
-from lpaa.engine.callers_model import attributes_of, tensors_hash
+from lpaa.engine.callers_model import held_by, tensors_hash
 from lpaa.engine.library_code import hooks_of, is_library_code
 from lpaa.engine.steadiness import Witness
 
 PROGRAMS_KEPT = 4
 """Each holds its own weights and, on a GPU, its working memory."""
+
+_NUMBERS = {int, float, np.int64, np.float32, np.float64}
 
 
 @dataclass(eq=False)
@@ -89,12 +92,13 @@ def _has_norm(tensor: Tensor | None) -> bool:
 
 def _numbers_in(model: nn.Module) -> Hashable:
     """A library's thresholds, which a probe image may not reach."""
-    return tuple(each for each in attributes_of(model) if type(each) in (int, float))
+    attributes = (each for module in model.modules() for each in vars(module).values())
+    return tuple(each for each in attributes if type(each) in _NUMBERS)
 
 
 def _hash_of_settings(model: nn.Module) -> Hashable:
     """A user's masks and thresholds. Their numbers may be counters, so a witness has those."""
-    return tensors_hash(*filter(_has_plain_values, (*model.buffers(), *attributes_of(model))))
+    return tensors_hash(*filter(_has_plain_values, (*model.buffers(), *held_by(model))))
 
 
 def _has_plain_values(each: object) -> bool:

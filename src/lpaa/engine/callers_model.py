@@ -2,9 +2,9 @@
 
 import hashlib
 import itertools
-from collections import OrderedDict, defaultdict
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -18,9 +18,23 @@ def tensors_of(model: nn.Module) -> Iterator[Tensor]:
     return itertools.chain(model.parameters(), model.buffers())
 
 
-def attributes_of(*models: nn.Module) -> Iterator[Any]:
-    """What their modules hold. Children, weights and hooks lie within the registries."""
-    return (each for top in models for module in top.modules() for each in vars(module).values())
+def own_attributes(module: nn.Module) -> Iterator[Any]:
+    return (each for name, each in vars(module).items() if name not in REGISTRIES)
+
+
+def held_by(*models: nn.Module) -> Iterator[Any]:
+    """Their modules' own attributes, and what lies just within those. A dataset may lie deeper."""
+    level = [each for top in models for module in top.modules() for each in own_attributes(module)]
+    yield from level
+    for _ in range(2):
+        yield from (level := [inner for each in level for inner in _contents(each)])
+
+
+def _contents(holder: object) -> Iterable[Any]:
+    if isinstance(holder, list | tuple | dict):
+        return holder.values() if isinstance(holder, dict) else holder
+    is_code = callable(holder) or isinstance(holder, ModuleType)
+    return () if is_code else getattr(holder, "__dict__", {}).values()
 
 
 def tensors_hash(*tensors: object) -> str:
@@ -46,8 +60,8 @@ def placement_of(model: nn.Module) -> tuple[torch.device, torch.dtype]:
 
 
 @contextmanager
-def borrowed(model: nn.Module) -> Iterator[None]:
-    """Hold the model itself in eval mode, with scratch copies of its buffers."""
+def borrowed(model: nn.Module) -> Iterator[nn.Module]:
+    """Hold the model itself with its `training` flags off, and scratch copies of its buffers."""
     modules = list(model.modules())
     training = [module for module in modules if module.training]
     buffers = [
@@ -56,41 +70,14 @@ def borrowed(model: nn.Module) -> Iterator[None]:
         for name, buffer in module._buffers.items()
         if buffer is not None
     ]
-    with ExitStack() as stack:
-        # A `train` of its own may be there to drop what the module works out in eval mode.
-        for module in (each for each in training if type(each).train is not nn.Module.train):
-            for container in (vars(module), *own_containers(module)):
-                stack.enter_context(filled_with(container, container.copy()))
-        try:
-            for module in training:
-                module.training = False
-            for store, name, buffer in buffers:
-                store[name] = buffer.clone()
-            yield
-        finally:
-            for module in training:
-                module.training = True
-            for store, name, buffer in buffers:
-                store[name] = buffer
-
-
-def own_containers(module: nn.Module) -> list[Any]:
-    attributes = (each for name, each in vars(module).items() if name not in REGISTRIES)
-    return [each for each in attributes if type(each) in (list, dict, OrderedDict, defaultdict)]
-
-
-@contextmanager
-def filled_with(container: Any, contents: Any) -> Iterator[None]:
-    """In place, since a closure may hold the container. `contents` takes up any changes."""
-    own = container.copy()
     try:
-        _fill(container, contents)
-        yield
-        _fill(contents, container)
+        for module in training:
+            module.training = False
+        for store, name, buffer in buffers:
+            store[name] = buffer.clone()
+        yield model
     finally:
-        _fill(container, own)
-
-
-def _fill(container: Any, contents: Any) -> None:
-    container.clear()
-    (container.extend if isinstance(container, list) else container.update)(contents)
+        for module in training:
+            module.training = True
+        for store, name, buffer in buffers:
+            store[name] = buffer

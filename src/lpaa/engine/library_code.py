@@ -7,6 +7,8 @@ from operator import attrgetter
 
 from torch import nn
 
+from lpaa.engine.callers_model import held_by
+
 _LIBRARIES = {"lpaa", "timm", "torch", "torchvision", "transformers"}
 _HOOKS = "_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"
 
@@ -28,11 +30,13 @@ def are_built_in(parts: Iterable[object]) -> bool:
     return all(type(each).__module__.startswith("lpaa.") for each in parts)
 
 
-def holds_closures(module: nn.Module) -> bool:
-    """Hooks or attributes that may know a model by other ways than their arguments."""
-    hooks = (hook for registry in hooks_of(module) for hook in registry.values())
-    functions = *hooks, *filter(callable, vars(module).values())
-    return not all(_is_plain(each) or _is_usual_method(each) for each in functions)
+def holds_closures(model: nn.Module) -> bool:
+    """Hooks or attributes that may know it, or be known, by other ways than their arguments."""
+    modules = list(model.modules())
+    hooks = (hook for each in modules for registry in hooks_of(each) for hook in registry.values())
+    functions = *hooks, *(f for f in held_by(model) if callable(f) and not isinstance(f, nn.Module))
+    own = set(map(id, modules))
+    return not all(_is_plain(each) or _is_usual_method(each, own) for each in functions)
 
 
 def _holds_code(module: nn.Module) -> bool:
@@ -49,9 +53,9 @@ def _is_plain(function: object) -> bool:
     return isinstance(function, type) or isbuiltin(function)
 
 
-def _is_usual_method(method: object) -> bool:
+def _is_usual_method(method: object, owners: set[int]) -> bool:
     """`deepcopy` binds it to a copy of its object."""
-    if not ismethod(method):
+    if not ismethod(method) or id(method.__self__) not in owners:
         return False
     return getattr(type(method.__self__), method.__name__, None) is method.__func__
 

@@ -7,8 +7,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from lpaa.engine.callers_model import borrowed, placement_of
+from lpaa.engine.callers_model import placement_of
 from lpaa.engine.outputs import Unsquashed, gives_probabilities, logits_of, scores_of
+from lpaa.engine.stand_in import in_eval_mode
 from lpaa.engine.state import must_surface, own_autograd_state, without_tf32
 from lpaa.errors import InputError, first_line
 
@@ -40,10 +41,10 @@ def probe_images(shape: tuple[int, ...], count: int = 4, seed: int = 0) -> Tenso
 def probe(model: nn.Module, shape: tuple[int, ...], name: str = "The surrogate") -> Probed:
     device, dtype = placement_of(model)
     refusal = f"{name} cannot take images of shape {tuple(shape)}"
-    with own_autograd_state(device), borrowed(model), without_tf32(device):
+    with own_autograd_state(device), in_eval_mode(model) as ready, without_tf32(device):
         image = probe_images(shape)[:1].to(device, dtype)
         try:
-            scores = scores_of(model(image.clone()))
+            scores = scores_of(ready(image.clone()))
         except Exception as error:  # the user's code
             if must_surface(error):
                 raise
@@ -51,7 +52,27 @@ def probe(model: nn.Module, shape: tuple[int, ...], name: str = "The surrogate")
         if len(scores) != 1:
             rows = f"it gives {len(scores)} rows for one image, as a squeeze() at its end would"
             raise WrongShape(f"{refusal}: {rows}.")
-        if not gives_probabilities(model, image, scores):
+        _require_images_apart(ready, image, name)
+        if not gives_probabilities(ready, image, scores):
             return Probed(model, logits_of(scores))
-        unsquashed = Unsquashed(model)
-        return Probed(unsquashed, logits_of(unsquashed(image.clone())))
+        return Probed(Unsquashed(model), logits_of(Unsquashed(ready)(image.clone())))
+
+
+def _require_images_apart(model: nn.Module, image: Tensor, name: str) -> None:
+    """A result must not depend on how images are cut into batches."""
+    if not any(map(_uses_batch_statistics, model.modules())):
+        return
+    beside_twin, beside_dark = (
+        scores_of(model(torch.cat([image, other])))[0] for other in (image, image / 2)
+    )
+    if not beside_twin.allclose(beside_dark, atol=1e-4 * float(beside_twin.abs().max())):
+        raise InputError(
+            f"{name} has batch norm on each batch's own statistics, even in eval mode, so an "
+            "image's logits would depend on its neighbours. Give that layer running statistics, "
+            "or wrap the model so that it takes one image at a time."
+        )
+
+
+def _uses_batch_statistics(module: nn.Module) -> bool:
+    is_norm = isinstance(module, nn.modules.batchnorm._BatchNorm)
+    return is_norm and (module.training or module.running_mean is None)

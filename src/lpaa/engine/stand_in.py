@@ -1,16 +1,22 @@
-"""What the engine differentiates in place of the caller's model."""
+"""What the engine runs in place of the caller's model."""
 
 import copy
 import threading
+from argparse import Namespace
+from collections import OrderedDict, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from dataclasses import is_dataclass
+from types import SimpleNamespace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from lpaa.engine.callers_model import REGISTRIES, borrowed, filled_with, own_containers, tensors_of
+from lpaa.engine.callers_model import REGISTRIES, borrowed, own_attributes, tensors_of
+from lpaa.engine.halves import recast_halves
 from lpaa.engine.library_code import holds_closures, is_library_code
+from lpaa.engine.state import must_surface
 
 _swapping = threading.RLock()  # or one thread could put back another's attributes for good
 
@@ -22,17 +28,24 @@ class StandIn:
     model that holds any is lent itself, with other attributes for the while.
     """
 
-    def __init__(self, model: nn.Module, dtype: torch.dtype, parts: Iterable[object] = ()) -> None:
+    def __init__(
+        self, model: nn.Module, dtype: torch.dtype | None = None, parts: Iterable[object] = ()
+    ) -> None:
         """`parts` are what else will be handed it."""
-        self.model, copies = model, dict[int, Any]()
+        self.model, copies, is_trusted = model, dict[int, Any](), is_library_code(model, parts)
+        own_dtypes = {each.dtype for each in tensors_of(model)}
         with suppress(Exception):  # anything that a model holds may refuse to be copied
-            copies = _frozen_tensors(model, dtype, shares=is_library_code(model, parts))
-            if not any(map(holds_closures, model.modules())):
-                self.model = copy.deepcopy(model, copies | _empty_registries(model)).eval()
+            copies = _frozen_tensors(model, dtype, shares=is_trusted)
+            if is_trusted or not holds_closures(model):
+                self.model = copy.deepcopy(model, copies | _empty_registries(model))
         lent = list(model.modules()) if self.model is model else []
         self._attributes = {each: _attributes_with(each, copies) for each in lent}
-        containers = (each for module in lent for each in own_containers(module))
+        containers = (each for module in lent for each in _containers_of(module))
         self._contents = {id(each): (each, each.copy()) for each in containers}
+        with self.held():
+            _switch_to_eval(self.model)
+            if dtype and copies and not is_trusted:
+                recast_halves(self.model, own_dtypes, dtype)
 
     @contextmanager
     def held(self) -> Iterator[nn.Module]:
@@ -43,11 +56,7 @@ class StandIn:
                     stack.callback(object.__setattr__, module, "__dict__", vars(module))
                     object.__setattr__(module, "__dict__", attributes)
                 for container, contents in self._contents.values():
-                    stack.enter_context(filled_with(container, contents))
-                if any(module.training for module in self._attributes):
-                    with suppress(Exception):  # its `train` may be no switch at all
-                        self.model.eval()
-                stack.enter_context(borrowed(self.model))
+                    stack.enter_context(_filled_with(container, contents))
             yield self.model
 
 
@@ -57,7 +66,28 @@ def all_held(stand_ins: Sequence[StandIn]) -> Iterator[list[nn.Module]]:
         yield [stack.enter_context(each.held()) for each in stand_ins]
 
 
-def _frozen_tensors(model: nn.Module, dtype: torch.dtype, *, shares: bool) -> dict[int, Any]:
+def in_eval_mode(model: nn.Module) -> AbstractContextManager[nn.Module]:
+    """For a forward pass. A switch of its own may do anything, even merge weights."""
+    is_switched = any(each.training and _has_own_switch(each) for each in model.modules())
+    return StandIn(model).held() if is_switched else borrowed(model)
+
+
+def _has_own_switch(module: nn.Module) -> bool:
+    train, evaluate = (getattr(each, "__func__", None) for each in (module.train, module.eval))
+    return train is not nn.Module.train or evaluate is not nn.Module.eval
+
+
+def _switch_to_eval(model: nn.Module) -> None:
+    try:
+        model.eval()
+    except Exception as error:  # its `train` may be no switch at all
+        if must_surface(error):
+            raise
+        for module in model.modules():
+            module.training = False
+
+
+def _frozen_tensors(model: nn.Module, dtype: torch.dtype | None, *, shares: bool) -> dict[int, Any]:
     """A memo for `deepcopy`. Batch norm, which gets folded, keeps float32 or better.
 
     With `shares`, nothing will write to the weights, so they keep their memory.
@@ -72,10 +102,9 @@ def _frozen_tensors(model: nn.Module, dtype: torch.dtype, *, shares: bool) -> di
     precise = {id(tensor) for norm in norms for tensor in tensors_of(norm)}
     for original in originals:
         tensor = copy.deepcopy(original, copies).requires_grad_(False)
-        tensor.grad = None
-        if tensor.is_floating_point():
-            wanted = torch.promote_types(dtype, torch.float32) if id(original) in precise else dtype
-            tensor.data = tensor.data.to(wanted)
+        tensor.grad, tensor.__dict__ = None, vars(original) | vars(tensor)  # such as a mask
+        if dtype and tensor.is_floating_point() and torch.float64 not in (dtype, tensor.dtype):
+            tensor.data = tensor.data.to(torch.float32 if id(original) in precise else dtype)
     return copies
 
 
@@ -89,4 +118,31 @@ def _attributes_with(module: nn.Module, copies: dict[int, Any]) -> dict[str, Any
     own = vars(module) | {name: copy.copy(getattr(module, name)) for name in REGISTRIES}
     for name in ("_parameters", "_buffers"):
         own[name] = {key: copies.get(id(each), each) for key, each in own[name].items()}
+    if not copies:
+        own["_buffers"] = {key: b if b is None else b.clone() for key, b in own["_buffers"].items()}
     return own
+
+
+def _containers_of(module: nn.Module) -> Iterator[Any]:
+    for each in own_attributes(module):
+        if type(each) in (list, dict, OrderedDict, defaultdict):
+            yield each
+        elif isinstance(each, SimpleNamespace | Namespace) or is_dataclass(type(each)):
+            yield getattr(each, "__dict__", {})
+
+
+@contextmanager
+def _filled_with(container: Any, contents: Any) -> Iterator[None]:
+    """In place, since a closure may hold the container. `contents` takes up any changes."""
+    own = container.copy()
+    try:
+        _fill(container, contents)
+        yield
+        _fill(contents, container)
+    finally:
+        _fill(container, own)
+
+
+def _fill(container: Any, contents: Any) -> None:
+    container.clear()
+    (container.extend if isinstance(container, list) else container.update)(contents)

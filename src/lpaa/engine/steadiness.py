@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.fx.node import map_aggregate
 from torch.overrides import TorchFunctionMode
 
-from lpaa.engine.callers_model import attributes_of
+from lpaa.engine.callers_model import held_by
 from lpaa.engine.outputs import operation_name
 from lpaa.engine.state import must_surface, uncompiled
 from lpaa.engine.surrogate import Unsupported
@@ -75,11 +75,11 @@ class _Calls(TorchFunctionMode):
 
 
 def _differ(first: Tensor, second: Tensor) -> bool:
-    first, second = first.nan_to_num().double(), second.nan_to_num().double()
+    first, second = (each.cpu().nan_to_num().double() for each in (first, second))
     return bool((first - second).norm() > _TOLERANCE * first.norm())
 
 
 def _generator_states(models: Sequence[nn.Module]) -> bytes:
-    """Not PyTorch's, whose draws a trace either records or refuses."""
-    held = [each for each in attributes_of(*models) if type(each) in _GENERATORS]
+    """Not PyTorch's, whose draws a trace refuses."""
+    held = [each for each in held_by(*models) if type(each) in _GENERATORS]
     return pickle.dumps((random.getstate(), np.random.get_state(legacy=False), held))

@@ -110,8 +110,9 @@ class _Recorder(TorchDispatchMode):
         kwargs = kwargs or {}
         tensors = _tensors_in((args, kwargs))
         varying = [tensor for tensor in tensors if self.varies(tensor)]
-        is_random = torch.Tag.nondeterministic_seeded in func.tags
-        is_constant = bool(tensors) and not (varying or is_random)
+        if _draws(func, args, kwargs):
+            raise Unsupported(f"it draws random numbers, through {func}")
+        is_constant = bool(tensors) and not varying
         addresses = set(map(_address, tensors))
         for each in _written(func, args, kwargs) if func._schema.is_mutable else ():
             if not (_address(each) in self._unread if is_constant else self.varies(each)):
@@ -174,8 +175,21 @@ def _tensors_in(arguments: Any) -> list[Tensor]:
     return [each for each in found if isinstance(each, Tensor)]
 
 
+def _by_name(func: Any, args: Any, kwargs: Any) -> dict[str, Any]:
+    defaults = {each.name: each.default_value for each in func._schema.arguments}
+    return defaults | dict(zip(defaults, args, strict=False)) | kwargs
+
+
+def _draws(func: Any, args: Any, kwargs: Any) -> bool:
+    """A graph would draw anew, though the model may seed each call alike."""
+    if torch.Tag.nondeterministic_seeded not in func.tags:
+        return False
+    given = _by_name(func, args, kwargs)
+    return all(given.get(name) != 0 for name in ("dropout_p", "dropout", "train", "training"))
+
+
 def _written(func: Any, args: Any, kwargs: Any) -> list[Tensor]:
-    given = dict(zip((each.name for each in func._schema.arguments), args, strict=False)) | kwargs
+    given = _by_name(func, args, kwargs)
     names = [a.name for a in func._schema.arguments if a.alias_info and a.alias_info.is_write]
     return _tensors_in([given.get(name) for name in names])
 

@@ -54,7 +54,7 @@ def _is_plain(value: object) -> bool:
 
 def fingerprint(logits: Tensor) -> list[float]:
     """A model's first few answers to the probe image, which a copy in any format repeats."""
-    first = logits[0, :_FINGERPRINT_CLASSES].double().cpu()
+    first = logits[0, :_FINGERPRINT_CLASSES].cpu().double()
     return [float(f"{value:.6g}") for value in (first - first.mean()).nan_to_num().tolist()]
 
 
