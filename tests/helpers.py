@@ -1,8 +1,11 @@
 """Small models and data, and the formulas of the papers written out plainly."""
 
+import os
+import shutil
 from contextlib import contextmanager
 
 import numpy as np
+import pytest
 import torch
 import torch.nn.functional as F
 from PIL import Image
@@ -18,6 +21,7 @@ from lpaa.engine.engine import Engine
 from lpaa.models.classifier import Classifier
 
 EPS, ALPHA, CLASSES = 16 / 255, 1.6 / 255, 5
+GPUS = [pytest.param(name, marks=getattr(pytest.mark, name)) for name in ("cuda", "mps")]
 
 
 @contextmanager
@@ -25,6 +29,13 @@ def seeded(seed):
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(seed)
         yield
+
+
+def program(*names):
+    found = next(filter(None, map(shutil.which, names)), None)
+    if not found and not os.environ.get("LPAA_ALL_TOOLS"):
+        pytest.skip(f"no {names[0]}")
+    return found
 
 
 def with_random_statistics(model):

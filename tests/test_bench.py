@@ -243,3 +243,62 @@ def test_a_report_never_replaces_results_with_blanks(work):
     with pytest.raises(lpaa.InputError, match="have gone"):
         lpaa.report("out")
     assert (work / "out/results.csv").read_text() == before
+
+
+def test_two_functions_of_one_file_never_share_scores(work, no_pages):
+    with (work / "nets.py").open("a") as file:
+        file.write(
+            "class Signed(Colours):\n"
+            "    def forward(self, images): return self._sign * super().forward(images)\n"
+            "def up(): model = Signed(); model._sign = 1; return model\n"
+            "def down(): model = Signed(); model._sign = -1; return model\n"
+        )
+
+    table = bench({"attacks": ["fgsm"]}, targets=["nets.py:up", "nets.py:down"], force=True)
+
+    assert table["clean_accuracy"].tolist() == [1, 0]
+
+
+def test_the_result_files_follow_images_that_are_put_back(work):
+    run = work / "out" / bench({"attacks": ["fgsm"]})["run"][0]
+    before = (work / "out/results.csv").read_text()
+    shutil.copytree(run / "images", "kept")
+
+    for source, is_as_before in (run / "clean", False), ("kept", True):
+        shutil.copytree(source, run / "images", dirs_exist_ok=True)
+        bench({"attacks": ["fgsm"]})
+
+        assert ((work / "out/results.csv").read_text() == before) == is_as_before
+
+
+def test_a_changed_image_costs_no_work_beyond_the_limit(work, done, no_pages):
+    bench({"attacks": ["fgsm"]})
+    write_colour(work / "data/images/p00.png", 0, seed=99)
+    done.clear()
+
+    bench({"attacks": ["fgsm"]}, limit=2)
+    table = bench({"attacks": ["fgsm"]})
+
+    assert done["attacked"] == 2
+    assert table[["images", "gradients_per_image"]].values.tolist() == [[24, 1]] * 2
+
+
+def test_replacements_are_checked_as_a_suites_own_lists_are(work, no_pages):
+    table = bench(attacks=["fgsm"], surrogates=[["nets.py:first", "nets.py:third"]])
+
+    assert set(table["surrogate"]) == {"nets.py:first + nets.py:third"}
+    with pytest.raises(lpaa.InputError, match="Give names"):
+        bench(attacks=[lpaa.FGSM()])
+    with pytest.raises(lpaa.InputError, match="no images"):
+        lpaa.benchmark(SUITE, lpaa.load_data("data")[:0], "out")
+
+
+@pytest.mark.parametrize("text", ['{"rates": [1]}', "[]"])
+def test_another_programs_grid_is_left_alone(work, text):
+    (work / "out").mkdir()
+    (work / "out/grid.json").write_text(text)
+
+    for call in bench, lambda: lpaa.report("out"):
+        with pytest.raises(lpaa.InputError, match="lpaa bench"):
+            call()
+    assert files_in(work / "out") == {"grid.json": text.encode()}

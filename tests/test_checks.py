@@ -3,6 +3,7 @@
 import errno
 import json
 import os
+from dataclasses import dataclass
 
 import pytest
 import torch
@@ -314,11 +315,111 @@ def test_how_another_tool_resized_is_found(work, fit):
     assert (found["fit"], found["max_change"]) == (fit, 16)
 
 
-def test_clean_data_brings_its_own_labels_to_a_run(work):
+def test_clean_data_brings_other_labels_to_a_run_only_by_force(work):
     run, labels = attack(colours()), work / "data/labels.csv"
     labels.write_text(labels.read_text().replace(",7,", ",6,"))
 
-    assert lpaa.score(run, colours(), clean="data")["clean_accuracy"][0] == 21 / 24
+    with pytest.raises(lpaa.InputError, match="3 of 24 images, such as p07, other classes"):
+        lpaa.score(run, colours(), clean="data")
+    assert lpaa.score(run, colours(), clean="data", force=True)["clean_accuracy"][0] == 21 / 24
+
+
+def test_clean_data_may_count_from_1_but_not_want_other_classes_of_a_targeted_run(work):
+    runs = attack(colours()), lpaa.run_attack(lpaa.FGSM(targeted=True), colours(), "data", "aimed")
+    labels = write_colours(work / "data", offset=1) / "labels.csv"
+    assert lpaa.score(runs[1], colours(), clean="data")["clean_accuracy"][0] == 1
+
+    labels.write_text(labels.read_text().replace(",1,2", ",1,5"))
+
+    assert lpaa.score(runs[0], colours(), clean="data")["clean_accuracy"][0] == 1
+    with pytest.raises(lpaa.InputError, match="other classes"):
+        lpaa.score(runs[1], colours(), clean="data")
+
+
+def test_a_run_does_not_go_on_with_another_function_in_its_model(work):
+    def rounding(levels):
+        return Then(lambda x: x + ((x * levels).round() / levels - x).detach())
+
+    for _ in range(2):
+        attack(rounding(254))
+
+    for model in rounding(253), Then(lambda x: x + 0):
+        with pytest.raises(lpaa.InputError, match="code_sha256"):
+            attack(model)
+
+
+class Wrapper(nn.Module):
+    def __init__(self, held):
+        super().__init__()
+        self.held = held
+        self.register_buffer("mean", torch.zeros(3, 1, 1))
+
+    def forward(self, x):
+        return self.held[0](x - self.mean)
+
+
+@pytest.mark.parametrize("hold", [lambda net: [net], lambda net: [net.forward]])
+def test_networks_outside_a_wrappers_state_are_told_apart(work, hold):
+    run = attack(Wrapper(hold(colours())))
+
+    scores = lpaa.score(run, [Wrapper(hold(colours(seed=seed))) for seed in (0, 1)])
+
+    assert scores["white_box"].tolist() == [True, False]
+
+
+def test_a_model_in_train_mode_is_scored_as_its_own_eval_leaves_it(work):
+    class Switched(Then):
+        def train(self, mode=True):
+            self.after = torch.neg if mode else torch.clone
+            return super().train(mode)
+
+    model = Switched().train()
+
+    assert lpaa.score(attack(model), model)["clean_accuracy"][0] == 1
+    assert (model.training, model.after) == (True, torch.neg)
+
+
+def test_two_defences_of_one_label_are_never_taken_for_one(work):
+    @dataclass(frozen=True)
+    class Tinted(lpaa.Defense):
+        name = "tinted"
+        tint: torch.Tensor
+
+        def __call__(self, images, ids):
+            return images * self.tint[:, None, None]
+
+    run, same, other = attack(colours()), Tinted(torch.ones(3)), Tinted(torch.zeros(3))
+
+    scores = lpaa.score(run, colours(), defenses=[same, same, "bit", "bit:bits=4"])
+
+    assert scores["defense"].tolist() == ["tinted", "bit"]
+    with pytest.raises(lpaa.InputError, match="both be shown as tinted"):
+        lpaa.score(run, colours(), defenses=[same, other])
+
+
+def test_a_path_may_start_at_home(work, monkeypatch):
+    monkeypatch.setenv("HOME", str(work))
+
+    attack(colours(), lpaa.load_data("~/data", labels="~/data/labels.csv"), "~/run")
+
+    assert lpaa.score("~/run", colours())["images"][0] == 24
+    assert not (work / "~").exists()
+
+
+@pytest.mark.parametrize("text", ["{}", "[]", '{"images": [{"id": "x"}]}'])
+def test_a_record_of_another_shape_is_named(work, text):
+    record = min((attack(colours()) / "chunks").iterdir())
+    record.write_text(text)
+
+    with pytest.raises(lpaa.InputError, match=f"{record.name} is damaged"):
+        lpaa.score("run", colours())
+
+
+def test_an_empty_file_is_made_again(work):
+    whole = files_in(run := attack(colours()), "*/*.png")
+    (run / "images/p03.png").write_bytes(b"")
+
+    assert files_in(attack(colours()), "*/*.png") == whole
 
 
 def test_clean_data_must_hold_the_pixels_that_were_attacked(work):

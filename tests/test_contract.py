@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import first_step, small_batch, small_net, small_transformer
+from helpers import GPUS, first_step, small_batch, small_net, small_transformer
 from hypothesis import given
 from hypothesis import strategies as st
 from torch.testing import assert_close
@@ -113,9 +113,7 @@ def test_an_l2_budget_holds_in_eight_bits_and_is_used(eps, seed):
     )
 
 
-@pytest.mark.parametrize(
-    "device", [pytest.param(d, marks=getattr(pytest.mark, d)) for d in ("cuda", "mps")]
-)
+@pytest.mark.parametrize("device", GPUS)
 @pytest.mark.parametrize("name", NAMES)
 def test_a_gpu_takes_the_same_first_step(name, device):
     (images, labels), attack = small_batch(3, dtype=torch.float32), quick(name, steps=1)

@@ -6,7 +6,7 @@ import pytest
 import timm
 import torch
 import torchvision
-from helpers import gradient, seeded, small_batch, small_net, with_random_statistics
+from helpers import GPUS, gradient, seeded, small_batch, small_net, with_random_statistics
 from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
@@ -19,11 +19,7 @@ from lpaa.engine.engine import Engine
 from lpaa.engine.layers import Layer
 from lpaa.engine.lower import Kernels
 
-DEVICES = [
-    "cpu",
-    pytest.param("cuda", marks=pytest.mark.cuda),
-    pytest.param("mps", marks=pytest.mark.mps),
-]
+DEVICES = ["cpu", *GPUS]
 needs_x86 = pytest.mark.skipif(not paths.is_x86(), reason="integer kernels need an x86 CPU")
 needs_vnni = pytest.mark.skipif(not paths._cpu_has_vnni(), reason="needs a CPU with VNNI")
 ARCHITECTURES = {

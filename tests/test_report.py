@@ -7,7 +7,7 @@ import subprocess
 from html.parser import HTMLParser
 
 import pytest
-from helpers import COLOURS, write_colour
+from helpers import COLOURS, program, write_colour
 from markdown_it import MarkdownIt
 
 import lpaa
@@ -36,13 +36,6 @@ def out(tmp_path_factory):
     }
     lpaa.benchmark(suite, folder / "data", folder / "out")
     return folder / "out"
-
-
-def program(*names):
-    found = next(filter(None, map(shutil.which, names)), None)
-    if not found and not os.environ.get("LPAA_ALL_TOOLS"):
-        pytest.skip(f"no {names[0]}")
-    return found
 
 
 class Page(HTMLParser):

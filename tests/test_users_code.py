@@ -17,6 +17,7 @@ from torch.nn.utils import prune
 from torch.testing import assert_close
 
 import lpaa
+from lpaa.bench.predict import logits_for
 from lpaa.engine.cache import _caches
 from lpaa.engine.engine import Engine
 from lpaa.engine.forward import FusedForward, fused_forward
@@ -157,6 +158,7 @@ VARIATIONS = {
     "rare, of PyTorch's": lambda _: 1.0 + bool(torch.rand(()) < 1e-9),
     "rare, by its own odds": lambda _: 1.0 + torch.multinomial(ODDS, 1).item(),
     "like a weight": lambda _: 0.5 + torch.rand_like(X[0, 0, 0, :CLASSES]),
+    "seeded alike": lambda _: 0.5 + torch.rand(CLASSES, generator=torch.Generator().manual_seed(0)),
     "in turn": lambda self: 1 + self.calls % 3 / 10,
 }
 
@@ -231,8 +233,10 @@ class Gate(nn.Module):
         (9.0, lambda gate: setattr(gate.settings, "limit", 1.0)),
         (1.0, lambda gate: gate.kept.data.fill_(False)),
         (1.0, lambda gate: setattr(gate, "units", -gate.units)),
+        (9.0, lambda gate: setattr(gate.settings, "limit", torch.tensor(1.0))),
+        (torch.tensor(9.0), lambda gate: gate.settings.limit.fill_(1)),
     ],
-    ids=["number", "mask", "tensor"],
+    ids=["number", "mask", "tensor", "kind", "inner tensor"],
 )
 def test_a_setting_that_no_probe_image_reaches_is_never_stale(limit, change):
     model, bright = nn.Sequential(Gate(), net()), 2 * X
@@ -300,8 +304,35 @@ def with_a_view_of_a_buffer():
     return nn.Sequential(Aliased(), net())
 
 
+class Around(nn.Module):
+    def __init__(self, function=lambda self, x: self.net(2 * x - 1)):
+        super().__init__()
+        self.net = net()
+        self.__class__ = type("Own", (type(self),), {"forward": function})
+
+
+def with_a_closure_in_a_dict():
+    model = Around(lambda self, x: self.heads["main"](x))
+    model.heads = {"main": lambda x: model.net(2 * x - 1)}
+    return model
+
+
+def recorded():
+    class Recorder:
+        def hook(self, _, __, out):
+            self.last = out
+
+    recorder = Recorder()
+    model = Around(lambda self, x: self.net(x) + recorder.last[:, :CLASSES])
+    model.net[6].register_forward_hook(recorder.hook)
+    return model
+
+
+REACHING = [tapped, patched, pruned, with_a_closure_in_a_dict, recorded]
+
+
 @pytest.mark.parametrize("precision", ["fp32", "fused", "bf16"])
-@pytest.mark.parametrize("make", [tapped, patched, pruned])
+@pytest.mark.parametrize("make", REACHING)
 def test_a_model_that_reaches_itself_is_attacked_whole_and_left_as_it_was(make, precision):
     def snapshot():
         tensors = [*model.parameters(), *model.buffers()]
@@ -319,7 +350,7 @@ def test_a_model_that_reaches_itself_is_attacked_whole_and_left_as_it_was(make, 
     assert snapshot() == before
 
 
-@pytest.mark.parametrize("make", [tapped, patched, pruned])
+@pytest.mark.parametrize("make", REACHING)
 def test_a_model_that_reaches_itself_is_scored_whole(make):
     scorer = FusedForward(make().train(), X.shape[1:])
 
@@ -447,3 +478,92 @@ def test_a_librarys_functions_are_not_taken_for_a_users():
 
     model.norm_layer = partial(nn.Sequential, Damping())
     assert not is_library_code(model)
+
+
+class ReturnsNothing(Around):
+    def train(self, mode=True):
+        super().train(mode)
+
+
+class ReturnsItsNet(Around):
+    def eval(self):
+        return self.net.eval()
+
+
+class Merging(Around):
+    """As a LoRA layer does."""
+
+    def train(self, mode=True):
+        if mode != self.training:
+            self.net[0].weight.data += -0.1 if mode else 0.1
+        return super().train(mode)
+
+
+class Configured(Around):
+    def __init__(self):
+        super().__init__(lambda self, x: self.net(x * self.settings.gain))
+        self.settings = SimpleNamespace(gain=3)
+
+    def train(self, mode=True):
+        self.settings.gain = 3 if mode else 1
+        return super().train(mode)
+
+
+@pytest.mark.parametrize("is_hooked", [False, True])
+@pytest.mark.parametrize("kind", [ReturnsNothing, ReturnsItsNet, Merging, Configured])
+def test_a_models_own_switch_is_used_and_leaves_nothing_behind(kind, is_hooked):
+    model, switched = kind(), kind()
+    switched.eval()
+    if is_hooked:
+        model.register_forward_hook(lambda *_: None)
+
+    assert_close(engine_for(model).evaluate(X, Y).gradient, gradient(switched, X, Y))
+    assert_close(logits_for(model, (255 * X).byte()), switched((255 * X).byte() / 255))
+    assert_close(model(X), kind()(X), atol=0, rtol=0)
+
+
+def test_a_weight_keeps_its_attributes():
+    model = Around(lambda self, x: self.net(x * getattr(self.net[0].weight, "mask", 1))).eval()
+    model.net[0].weight.mask = X[0].round()
+
+    assert_close(engine_for(model).evaluate(X, Y).gradient, gradient(model, X, Y))
+
+
+@pytest.mark.parametrize("precision", ["fp32", "fused"])
+@pytest.mark.parametrize("cast", [torch.Tensor.half, lambda x: x.to(torch.float16)])
+def test_a_half_model_runs_in_float32_whatever_its_code_says(cast, precision):
+    mixing = X[0, 0, :CLASSES, :CLASSES].half()
+    model = Around(lambda self, x: self.net(cast(x)) @ mixing).half()
+    engine, wide = engine_for(model, precision=precision), net().half().float()
+
+    expected = gradient(lambda x: wide(x) @ mixing.float(), X, Y)
+    assert_close(engine.evaluate(X, Y).gradient, expected)
+    assert (engine.precision, model(X).dtype) == (precision, torch.float16)
+
+
+def test_a_float64_buffer_is_not_narrowed():
+    model = Around(lambda self, x: self.net((x.double() @ self.mixing).float())).eval()
+    model.register_buffer("mixing", X[0, 0].double())
+
+    assert_close(engine_for(model).evaluate(X, Y).gradient, gradient(model, X, Y))
+
+
+def test_a_librarys_threshold_may_come_from_numpy():
+    model = nn.Sequential(nn.Hardtanh(), net())
+    for model[0].max_val in np.array([2, 1.5]):
+        assert_close(engine_for(model).evaluate(2 * X, Y).gradient, gradient(model, 2 * X, Y))
+
+
+class AlwaysTraining(nn.BatchNorm2d):
+    def train(self, mode=True):
+        return self
+
+
+@pytest.mark.parametrize("norm", [nn.BatchNorm2d(6, track_running_stats=False), AlwaysTraining(6)])
+def test_batch_norm_on_a_batchs_statistics_is_refused_unless_images_stay_apart(norm):
+    apart = Around(lambda self, x: torch.cat([self.net(each) for each in x.split(1)]))
+    apart.net[1] = norm
+
+    with pytest.raises(lpaa.InputError, match="would depend on its neighbours"):
+        engine_for(apart.net)
+    assert_close(engine_for(apart).evaluate(X, Y).gradient, gradient(apart.eval(), X, Y))

@@ -34,8 +34,6 @@ def check_attack(attack: Attack, data: Dataset) -> None:
             f"A budget of {attack.eps * 255:.3g}/255 cannot change an 8-bit file. "
             "Use 1/255 or more."
         )
-    if not data:
-        raise InputError("The data set has no images.")
     if attack.targeted:
         data.require_targets()
         for item in data:
@@ -47,6 +45,8 @@ def check_attack(attack: Attack, data: Dataset) -> None:
 
 
 def check_present(data: Dataset) -> None:
+    if not data:
+        raise InputError("The data set has no images.")
     missing = [item for item in data if not item.path.is_file()]
     if missing:
         others = f", nor {len(missing) - 1} more" * (len(missing) > 1)

@@ -105,4 +105,4 @@ def _unfinished(run: RunFolder, data: Dataset) -> Dataset:
             )
         return True
 
-    return data.only(items.keys() - run.finished(is_current))
+    return data.only(items.keys() - run.finished(items, is_current))

@@ -32,6 +32,21 @@ class SavedSet:
     surrogates: list[dict[str, Any]] = field(default_factory=list)
     are_originals: bool = False
     """Whether the clean files must still be brought to their adversarial files' size."""
+    recorded: Dataset | None = None
+    """A run's own labels, where `data` has others."""
+
+    def require_recorded_labels(self) -> None:
+        """Ask once `data`'s numbering is settled."""
+        if self.recorded is None:
+            return
+        kinds = slice(2 if self.about["targeted"] else 1)
+        then = {item.id: self.recorded.classes_of(item)[kinds] for item in self.recorded}
+        if changed := [i.id for i in self.data if self.data.classes_of(i)[kinds] != then[i.id]]:
+            raise InputError(
+                f"{self.data.source} gives {len(changed)} of {len(then)} images, such as "
+                f"{changed[0]}, other classes than they were attacked with. Give the same --labels "
+                "and --classes, or leave out --clean. --force scores against the new classes."
+            )
 
     def read_adversarial(self, path: Path) -> Tensor:
         return Reader(channels=self.channels)(path)
@@ -73,7 +88,9 @@ def from_run(run: RunFolder, manifest: dict[str, Any], clean: Dataset | None = N
     labelled = not settings.get("unlabelled")
     ways = (from_base(0, names),) if labelled else ()
     data = Dataset(tuple(items), tuple(items), run.path / "labels.csv", "Run", ways)
+    recorded = None
     if clean is not None and clean.is_labelled:
+        recorded = data if labelled else None
         data, labelled, numbering = clean.only(set(data.ids)), True, {}
         data = replace(data, all_items=data.items)
     fingerprints = manifest.get("fingerprints", [])
@@ -97,6 +114,7 @@ def from_run(run: RunFolder, manifest: dict[str, Any], clean: Dataset | None = N
             for at, each in enumerate(settings["surrogates"])
         ],
         are_originals=clean is not None,
+        recorded=recorded,
     )
     if clean is not None:
         _require_same_originals(saved, run, images_of(chunks))

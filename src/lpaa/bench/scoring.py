@@ -43,7 +43,7 @@ def score(folder: str | Path, targets: Models = (), **options: Any) -> "pd.DataF
         defenses: Names or `Defense`s, each of which goes in front of each target.
         clean: The data that the images were made from.
         surrogates, targeted, fit: For another tool's folder, how it was made.
-        force: Go on although a target's clean accuracy points to a mistake.
+        force: Go on although a target's clean accuracy, or a changed label, points to a mistake.
         device, progress: Where named models run, and whether to show progress.
     """
     import pandas as pd
@@ -69,7 +69,7 @@ def summarise(
     progress: bool = False,
 ) -> dict[str, Any]:
     """The scores as plain values, which is what `lpaa score --json` prints."""
-    images = _open(Path(folder), clean, surrogates, targeted, fit)
+    images = _open(Path(folder).expanduser(), clean, surrogates, targeted, fit)
     on, count, about = resolve_device(device), len(images.data), images.about
     pairs = _pairs(targets, resolve_defenses(defenses), _first_size(images))
     for model in pairs:
@@ -80,6 +80,8 @@ def summarise(
             )
         data = accuracy.settled(images.data, model, images.read_clean, force=force)
         images = replace(images, data=data, classes=classes)
+    if not force:
+        images.require_recorded_labels()
     largest, lengths, sizes = zip(
         *read_ahead(lambda p: _change(images, p), images.files), strict=True
     )

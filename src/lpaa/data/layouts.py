@@ -50,7 +50,7 @@ def load_data(
     elif labels == "folders":
         data = _from_folders(folder)
     elif labels is not None:
-        data = _from_file(folder, Path(labels), _required(Path(labels)))
+        data = _from_file(folder, file := Path(labels).expanduser(), _required(file))
     else:
         data = _found_in(folder)
     _check_ids(data)

@@ -93,7 +93,7 @@ def stated(classes: Classes, names: Collection[str]) -> Numbering:
 
 
 def _read_classes(path: Path) -> Any:
-    text = read_text(path)
+    text = read_text(path.expanduser())
     if path.suffix.lower() != ".json":
         names = [line.strip() for line in text.strip().split("\n")]
         if "" in names:

@@ -3,9 +3,9 @@
 import csv
 import io
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Container, Iterable
 from contextlib import AbstractContextManager
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -38,10 +38,15 @@ class SavedChunk:
     precision: str
     device: str
 
+    def only(self, images: list[SavedImage]) -> "SavedChunk":
+        share = len(images) / len(self.images)
+        gradients, seconds = round(share * self.gradients), round(share * self.seconds, 3)
+        return replace(self, images=images, gradients=gradients, seconds=seconds)
+
 
 class RunFolder:
     def __init__(self, path: str | Path) -> None:
-        self.path = Path(path)
+        self.path = Path(path).expanduser()
 
     def adversarial_file(self, id_: str) -> Path:
         return self.path / f"images/{id_}.png"
@@ -67,19 +72,29 @@ class RunFolder:
         chunks = {}
         for file in sorted((self.path / "chunks").glob("[0-9]*.json")):
             record = files.read_json(file)
-            images = [SavedImage(**image) for image in record["images"]]
-            chunks[file] = SavedChunk(**record | {"images": images})
+            try:
+                images = [SavedImage(**image) for image in record["images"]]
+                chunks[file] = SavedChunk(**record | {"images": images})
+            except (KeyError, TypeError):
+                raise InputError(f"{file} is damaged. Delete it, and attack again.") from None
         return chunks
 
     def missing_files(self, image: SavedImage) -> list[Path]:
         # As text: making a Path for each of a grid's files takes longer than looking for it.
         saved = (f"{self.path}/{kind}/{image.id}.png" for kind in ("images", "clean"))
-        return [Path(file) for file in saved if not os.path.isfile(file)]  # noqa: PTH113
+        return [Path(file) for file in saved if not _has_content(file)]
 
     def finished(
-        self, is_current: Callable[[SavedImage], bool], *, tidy: bool = True
+        self,
+        planned: Container[str],
+        is_current: Callable[[SavedImage], bool],
+        *,
+        tidy: bool = True,
     ) -> dict[str, SavedImage]:
-        """By id, without the chunks that have a lost or outdated image. `tidy` drops those."""
+        """By id. A chunk with a lost or outdated image is made again whole, so that runs repeat.
+
+        `tidy` drops its record, but for the images that are not `planned`.
+        """
         chunks = self._chunks_by_file()
         outdated = {
             file
@@ -88,8 +103,11 @@ class RunFolder:
             if not is_current(image) or self.missing_files(image)
         }
         for file in outdated:
-            del chunks[file]
-            if tidy:
+            chunk = chunks.pop(file)
+            kept = [i for i in chunk.images if i.id not in planned and not self.missing_files(i)]
+            if tidy and kept:
+                files.write_json(file, asdict(chunk.only(kept)))
+            elif tidy:
                 file.unlink(missing_ok=True)
         return images_of(chunks.values())
 
@@ -144,6 +162,13 @@ def gradients_per_image(chunks: list[SavedChunk]) -> float | None:
 
 def paths_taken(chunks: Iterable[SavedChunk]) -> str | None:
     return "+".join(dict.fromkeys(chunk.precision for chunk in chunks)) or None
+
+
+def _has_content(file: str) -> bool:
+    try:
+        return os.path.getsize(file) > 0  # noqa: PTH202
+    except (FileNotFoundError, NotADirectoryError):
+        return False
 
 
 def _as_text(filename: str) -> str:

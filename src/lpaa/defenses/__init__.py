@@ -3,11 +3,17 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import fields
+from enum import Enum
+from numbers import Number
+from pathlib import PurePath
+from types import NoneType
 from typing import Any, ClassVar
 
 from torch import Tensor, nn
 
 from lpaa.engine.outputs import logits_of
+
+PLAIN_SETTING = Number, str, PurePath, tuple, list, Enum, NoneType
 
 
 class Defense(ABC):
@@ -37,10 +43,11 @@ class Defense(ABC):
 
     @property
     def label(self) -> str:
-        """Its name, with the settings that differ from the defaults."""
+        """Its name, with the plain settings that differ from the defaults."""
         changed = [
-            f"{field.name}={getattr(self, field.name)}"
+            f"{field.name}={value}"
             for field in fields(self)
-            if getattr(self, field.name) != field.default
+            if isinstance(value := getattr(self, field.name), PLAIN_SETTING)
+            and value != field.default
         ]
         return f"{self.name}:{','.join(changed)}" if changed else self.name

@@ -5,7 +5,7 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
-from lpaa.defenses import Defense
+from lpaa.defenses import PLAIN_SETTING, Defense
 from lpaa.defenses.hgd import HGD
 from lpaa.defenses.nrp import NRP
 from lpaa.defenses.simple import JPEG, BitReduction, RandomResizePad
@@ -36,7 +36,23 @@ def resolve_defenses(defenses: Defenses) -> list[Defense | None]:
     if not all(isinstance(each, str | Defense | None) for each in given):
         raise InputError(f"A defence must be a name or an lpaa.Defense; got {given!r:.60}.")
     built = [None if d == "none" else get_defense(d) if isinstance(d, str) else d for d in given]
-    return list({guard and guard.label: guard for guard in built}.values())
+    by_label: dict[str | None, Defense | None] = {}
+    for guard in built:
+        first = by_label.setdefault(guard.label if guard else None, guard)
+        if first and guard and not _are_same(first, guard):
+            raise InputError(
+                f"Two defences would both be shown as {guard.label}. Give each its own name, or a "
+                "field that tells them apart."
+            )
+    return list(by_label.values())
+
+
+def _are_same(first: Defense, second: Defense) -> bool:
+    """Of two with one label."""
+    pairs = ((getattr(first, each.name), getattr(second, each.name)) for each in fields(first))
+    return type(first) is type(second) and all(
+        one is other or isinstance(one, PLAIN_SETTING) for one, other in pairs
+    )
 
 
 def below(text: str, folder: Path) -> str:

@@ -61,7 +61,11 @@ def _is_usual_method(method: object, owners: set[int]) -> bool:
 
 
 def _is_patch(member: object) -> bool:
-    if not isfunction(member):
-        return isinstance(member, partialmethod)
+    return is_users_function(member) or isinstance(member, partialmethod)
+
+
+def is_users_function(each: object) -> bool:
+    if not isfunction(each):
+        return False
     # Not by `__module__`, which a wrapper takes over from what it wraps.
-    return str(member.__globals__.get("__name__")).partition(".")[0] not in _LIBRARIES
+    return str(each.__globals__.get("__name__")).partition(".")[0] not in _LIBRARIES

@@ -24,7 +24,7 @@ class Classifier(Sized):
     files: tuple[Path, ...] = ()
     """All that it was loaded from. Empty if that is not known."""
     source_sha256: str | None = None
-    """Of the user's file that built it."""
+    """Of the user's file and function that built it."""
 
     def __init__(
         self,

@@ -1,13 +1,16 @@
 """What tells one model from another: for reusing results, and for the white-box cell."""
 
 import hashlib
+import inspect
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 from torch import Tensor, nn
 
-from lpaa.engine.callers_model import tensors_hash
+from lpaa.engine.callers_model import held_by, tensors_hash
+from lpaa.engine.library_code import hooks_of, is_users_function
 from lpaa.errors import InputError
 from lpaa.models.classifier import Classifier, name_of
 from lpaa.models.exported import Exported
@@ -22,7 +25,7 @@ def describe(model: nn.Module) -> dict[str, Any]:
     network = model.network if isinstance(model, Classifier) else model
     description: dict[str, Any] = {
         "name": name_of(model),
-        "weights_sha256": tensors_hash(*network.state_dict().values()),
+        "weights_sha256": tensors_hash(*_weights_of(network)),
     }
     if isinstance(model, Classifier):
         mean, std = ([round(v, 6) for v in t.flatten().tolist()] for t in (model.mean, model.std))
@@ -31,6 +34,17 @@ def describe(model: nn.Module) -> dict[str, Any]:
     if not (isinstance(model, Classifier) and model.published):
         description["code_sha256"] = _code_hash(network, getattr(model, "source_sha256", None))
     return description
+
+
+def _weights_of(network: nn.Module) -> list[object]:
+    """Also of networks in a plain list. A wrapper's mean and std alone tell no network apart."""
+    own = set(map(id, network.modules()))
+    listed = [m for m in held_by(network) if isinstance(m, nn.Module) and id(m) not in own]
+    weights = [each for part in (network, *listed) for each in part.state_dict().values()]
+    is_wrapper = not [*network.parameters()] and all(
+        isinstance(each, Tensor) and each.numel() <= 4 for each in weights
+    )
+    return [] if is_wrapper else weights
 
 
 def _code_hash(network: nn.Module, file_hash: str | None) -> str:
@@ -43,7 +57,22 @@ def _code_hash(network: nn.Module, file_hash: str | None) -> str:
         facts += [type(module).__name__, tensors_hash(*unsaved, *settings.values())]
         facts += [(name, value) for name, value in settings.items() if _is_plain(value)]
         facts += module.nodes if isinstance(module, Exported) else []
+    hooks = (hook for m in network.modules() for each in hooks_of(m) for hook in each.values())
+    facts += map(_function_facts, filter(is_users_function, (*held_by(network), *hooks)))
+    if not _weights_of(network):
+        facts += [tensors_hash(each) for each in network.buffers()]
     return hashlib.sha256(repr(facts).encode()).hexdigest()
+
+
+def _function_facts(function: Any) -> object:
+    """Its text, and the plain values that it holds."""
+    values, text = [*(function.__defaults__ or ())], function.__qualname__
+    for cell in function.__closure__ or ():
+        with suppress(ValueError):  # never assigned
+            values.append(cell.cell_contents)
+    with suppress(OSError):  # typed at a prompt
+        text = inspect.getsource(function.__code__)
+    return text, [*filter(_is_plain, values)]
 
 
 def _is_plain(value: object) -> bool:

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from lpaa.data.files import key_of
 from lpaa.errors import InputError
 from lpaa.models import libraries
 from lpaa.models.classifier import Classifier, name_of
@@ -132,7 +133,8 @@ def _from_function(spec: Spec) -> Loaded:
     loaded = _own(model)
     if spec.checkpoint:
         libraries.with_checkpoint(loaded.network, spec)
-    return replace(loaded, source_sha256=sha256)
+    # Two functions of one file may differ in what no hash of their models sees.
+    return replace(loaded, source_sha256=key_of(sha256, spec.source.rpartition(":")[2]))
 
 
 _SOURCES: dict[str, Callable[[Spec], Loaded]] = {

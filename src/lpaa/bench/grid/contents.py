@@ -43,7 +43,7 @@ def finished_ids(run: RunFolder, grid: Grid, *, tidy: bool = False) -> set[str]:
         image = planned.get(saved.id)
         return image is None or saved.matches(image["sha256"], image["label"], image["target"])
 
-    return run.finished(is_current, tidy=tidy).keys() & planned
+    return run.finished(planned, is_current, tidy=tidy).keys() & planned
 
 
 def adversarial_files(store: Store, grid: Grid, image_set: ImageSet) -> dict[int, tuple[str, str]]:

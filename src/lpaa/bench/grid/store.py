@@ -27,8 +27,9 @@ class Store:
         self._ledgers: dict[str, Ledger] = {}
 
     def check_usable(self, *, for_audit: bool = False) -> None:
-        files.require_own_folder(self.path, (self.path / "grid.json").is_file(), "an lpaa bench")
-        if (grid := self.grid()) and ("audit" in grid) != for_audit:
+        grid = self.grid()
+        files.require_own_folder(self.path, grid is not None, "an lpaa bench")
+        if grid and ("audit" in grid) != for_audit:
             kind = "a bench" if for_audit else "an audit"
             raise InputError(f"{self.path} holds {kind}. Give --out a new folder.")
 
@@ -41,6 +42,8 @@ class Store:
         if not (file := self.path / "grid.json").is_file():
             return None
         grid = files.read_json(file)
+        if not isinstance(grid, dict) or "lpaa" not in grid.get("versions", ()):
+            return None
         if grid["format_version"] > FORMAT_VERSION:
             raise InputError(f"A newer lpaa wrote {self.path}. Upgrade lpaa to open it.")
         return grid

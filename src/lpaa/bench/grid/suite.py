@@ -76,10 +76,10 @@ class Suite(_Table):
     def replaced(self, **lists: Sequence[str] | None) -> Self:
         """With other attacks, surrogates, targets or defenses, and nothing of the old ones."""
         given = {kind: _listed(names) for kind, names in lists.items() if names}
-        suite = self.model_copy(update=given)
-        suite._typed = frozenset(name for names in given.values() for name in names)
-        if "surrogates" in given:
-            suite.surrogates = [[name] for name in given["surrogates"]]
+        checked = _checked(given, "Give names, as in a suite file", Path.cwd())
+        suite = self.model_copy(update={kind: getattr(checked, kind) for kind in given})
+        typed = (_listed(each) for names in given.values() for each in names)
+        suite._typed = frozenset(name for names in typed for name in names)
         gone = {*self.attacks} - {*suite.attacks}
         suite.settings = {k: v for k, v in self.settings.items() if k not in gone}
         suite.sweeps = {k: v for k, v in self.sweeps.items() if k not in gone}

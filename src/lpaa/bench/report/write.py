@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 import lpaa
+from lpaa.bench.grid.contents import adversarial_files
 from lpaa.bench.grid.store import Store
 from lpaa.data.files import file_hash, key_of, write_atomically
 from lpaa.errors import InputError
@@ -18,7 +19,7 @@ def report(folder: str | Path) -> Path:
     if store.grid() is None:
         raise InputError(f"{folder} is not the --out of an `lpaa bench` or `lpaa audit`.")
     write_results(store, always=True)
-    return Path(folder) / "report.html"
+    return Path(folder).expanduser() / "report.html"
 
 
 def write_results(store: Store, *, always: bool = False) -> None:
@@ -29,7 +30,8 @@ def write_results(store: Store, *, always: bool = False) -> None:
         )
         key = key_of(lpaa.__version__, file_hash(store.path / "grid.json"), stored)
         written = store.memo.recall("results") or {}
-        is_current = written.get("key") == key and all(
+        images = _key_of_images(store)
+        is_current = (written.get("key"), written.get("images")) == (key, images) and all(
             (store.path / name).is_file() and file_hash(store.path / name) == digest
             for name, digest in written["files"].items()
         )
@@ -49,11 +51,18 @@ def write_results(store: Store, *, always: bool = False) -> None:
                 "results",
                 {
                     "key": key,
+                    "images": images,
                     "share_done": results.share_done,
                     "files": {n: file_hash(store.path / n) for n in texts},
                 },
             )
         store.memo.save()
+
+
+def _key_of_images(store: Store) -> str:
+    grid = store.grid() or {}
+    made = (adversarial_files(store, grid, each).values() for each in grid["sets"])
+    return key_of([[key for _, key in files] for files in made])
 
 
 def _texts(results: "Results") -> dict[str, str]:

@@ -1,0 +1,93 @@
+"""Whole commands, and code of a user's own, on a GPU beside the CPU."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import timm
+import torch
+from helpers import (
+    GPUS,
+    Apply,
+    engine_for,
+    gradient,
+    program,
+    seeded,
+    small_batch,
+    small_net,
+    write_colours,
+)
+from pandas.testing import assert_frame_equal
+from torch import nn
+from torch.testing import assert_close
+
+import lpaa
+from lpaa.data.run_folder import RunFolder
+
+DEFENSES = ["none", "bit", "jpeg", "resize-pad"]
+COUNTS = ["fooled", "clean_correct", "white_box"]
+
+
+@pytest.mark.parametrize("device", GPUS)
+def test_attack_and_score(work, device):
+    def scores(on):
+        run = lpaa.run_attack(lpaa.Admix(steps=2), "nets.py:first", "data", on, device=on)
+        assert RunFolder(run).chunks()[0].device.startswith(on)
+        return lpaa.score(run, ["nets.py:first", "nets.py:second"], defenses=DEFENSES, device=on)
+
+    assert_frame_equal(scores(device)[COUNTS], scores("cpu")[COUNTS])
+
+
+@pytest.mark.parametrize("device", GPUS)
+def test_bench(work, device):
+    suite = {
+        "attacks": "mifgsm", "surrogates": "nets.py:first", "targets": "nets.py:second",
+        "eps": "10/255", "precision": "fused",
+    }  # fmt: skip
+
+    costs = lpaa.benchmark(suite, "data", device, devices=device, dry_run=True)
+    there, here = (lpaa.benchmark(suite, "data", on, devices=on) for on in (device, "cpu"))
+
+    assert len(costs)
+    assert_frame_equal(there[COUNTS], here[COUNTS])
+
+
+@pytest.mark.parametrize("device", GPUS)
+def test_audit_with_a_fitted_head(work, device, monkeypatch):
+    def untrained(name, pretrained=False, create=timm.create_model, **options):
+        with seeded(0):
+            return create(name, **options)
+
+    monkeypatch.setattr(timm, "create_model", untrained)
+    monkeypatch.setattr("lpaa.bench.audit.run.BACKBONES", ("test_resnet.r160_in1k",))
+    data = write_colours(work / "more", 48)
+
+    found = lpaa.audit("nets.py:first", data, "out", minutes=0, device=device)
+
+    assert found["budgets"]["16/255"]["white_box"] > 0.9
+
+
+@pytest.mark.parametrize("device", GPUS)
+@pytest.mark.parametrize("last", [torch.clone, torch.Tensor.cpu])
+def test_a_hooked_model_whose_logits_may_leave_the_device(device, last):
+    images, labels = small_batch(4, dtype=torch.float32)
+    model = nn.Sequential(small_net(dtype=torch.float32), Apply(last))
+    model[0][2].register_full_backward_hook(lambda _, given, __: (given[0] / 2,))
+    expected, engine = gradient(model, images, labels), engine_for(model.to(device))
+
+    found = engine.evaluate(images.to(device), labels.to(device)).gradient
+
+    assert_close(found.cpu(), expected, atol=1e-4, rtol=1e-2)
+    assert engine.precision == "fused" or last is torch.Tensor.cpu
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="the pretend GPU needs Linux")
+def test_the_mps_tests_pass_on_a_pretend_gpu():
+    program("g++")
+    command = sys.executable, "-m", "pytest", "-q", "-p", "pretend_gpu", "-m", "mps"
+
+    ran = subprocess.run(command, cwd=Path(__file__).parents[1], capture_output=True, text=True)
+
+    assert ran.returncode == 0, ran.stdout + ran.stderr
+    assert "skipped" not in ran.stdout
