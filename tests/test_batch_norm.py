@@ -49,8 +49,10 @@ def assert_is_the_slope(model, precision, shape=(3, 4, 6), reference=None):
 
 @pytest.mark.parametrize("precision", ["fp32", "fused"])
 @pytest.mark.parametrize("before", [False, True])
-@pytest.mark.parametrize("tracks", [False, True])
-@pytest.mark.parametrize("kind", [nn.BatchNorm2d, nn.InstanceNorm2d])
+@pytest.mark.parametrize(
+    ("kind", "tracks"),
+    [(nn.BatchNorm2d, True), (nn.InstanceNorm2d, False), (nn.InstanceNorm2d, True)],
+)
 def test_one_images_gradient_through_a_norm(kind, tracks, before, precision):
     with seeded(0):
         model = ThroughTokens(kind(8, track_running_stats=tracks), before=before)

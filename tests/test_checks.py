@@ -437,3 +437,30 @@ def test_clean_data_must_hold_the_pixels_that_were_attacked(work):
     file.unlink()
     with pytest.raises(lpaa.InputError, match="p03"):
         lpaa.score(run, colours(), clean="data")
+
+
+@pytest.mark.parametrize("precision", ["fp32", "fused", "int8"])
+def test_a_run_and_its_score_ignore_pytorchs_default_device(work, precision):
+    model, defenses = colours(), ["none", "jpeg", "resize-pad"]
+    expected = lpaa.score(attack(model, precision=precision), model, defenses=defenses)
+
+    with torch.device("meta"):
+        run = attack(model, out="again", precision=precision)
+        assert lpaa.score(run, model, defenses=defenses).equals(expected)
+
+
+def test_a_half_model_from_a_file_is_scored_in_float32(work):
+    (work / "half.py").write_text(
+        "import nets\n"
+        "class Half(nets.Colours):\n"
+        "    def forward(self, x): return super().forward(x.half()) @ self.mixing\n"
+        "def model():\n"
+        "    half = Half().half()\n"
+        "    half.mixing = nets.torch.eye(8).half()\n"
+        "    return half\n"
+    )
+    images = lpaa.load_data("data").images(12)
+
+    torch.testing.assert_close(
+        lpaa.load_model("half.py:model")(images), colours().half().float()(images)
+    )

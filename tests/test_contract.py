@@ -125,6 +125,17 @@ def test_a_gpu_takes_the_same_first_step(name, device):
     assert ((there - here).abs() < 1e-5).float().mean() > 0.9
 
 
+@pytest.mark.parametrize("name", NAMES)
+def test_pytorchs_default_device_changes_nothing(name):
+    (images, labels), attack, model = small_batch(3), quick(name, steps=1), model_for(name)
+    expected = attack(model, images, labels)
+
+    with torch.device("meta"):
+        found = attack(model, images, labels.tolist())
+
+    assert found.equal(expected)
+
+
 @pytest.mark.cuda
 @pytest.mark.parametrize("name", [name for name in NAMES if "l2t" not in name])  # it reads losses
 def test_no_step_waits_for_the_gpu(name):

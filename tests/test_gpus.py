@@ -8,6 +8,7 @@ import pytest
 import timm
 import torch
 from helpers import (
+    COLOURS,
     GPUS,
     Apply,
     engine_for,
@@ -61,7 +62,7 @@ def test_audit_with_a_fitted_head(work, device, monkeypatch):
 
     monkeypatch.setattr(timm, "create_model", untrained)
     monkeypatch.setattr("lpaa.bench.audit.run.BACKBONES", ("test_resnet.r160_in1k",))
-    data = write_colours(work / "more", 48)
+    data = write_colours(work / "more", 80)
 
     found = lpaa.audit("nets.py:first", data, "out", minutes=0, device=device)
 
@@ -80,6 +81,44 @@ def test_a_hooked_model_whose_logits_may_leave_the_device(device, last):
 
     assert_close(found.cpu(), expected, atol=1e-4, rtol=1e-2)
     assert engine.precision == "fused" or last is torch.Tensor.cpu
+
+
+PLACED = """
+class Placed(Colours):
+    def __init__(self):
+        super().__init__()
+        self.mean = torch.zeros(3, 1, 1, device="{held}")
+
+    def forward(self, images):
+        return super().forward(images - self.mean + torch.zeros(3, 1, 1, device="{named}"))
+"""
+
+
+@pytest.mark.parametrize("device", GPUS)
+@pytest.mark.parametrize("is_held_there", [False, True])
+def test_a_model_may_name_its_device_and_hold_plain_tensors(work, device, is_held_there):
+    held, model = device if is_held_there else "cpu", "placed.py:Placed"
+    (work / "placed.py").write_text(COLOURS + PLACED.format(held=held, named=device))
+    suite = {"attacks": "fgsm", "surrogates": model, "targets": model}
+
+    run = lpaa.run_attack(lpaa.FGSM(), model, "data", "run", device=device)
+    tables = (
+        lpaa.score(run, model, device=device),
+        lpaa.benchmark(suite, "data", "a", devices=device),
+    )
+    audit = lpaa.audit(model, "data", "b", surrogates="nets.py:third", minutes=0, device=device)
+
+    assert [table[COUNTS].values.tolist() for table in tables] == [[[24, 24, True]]] * 2
+    assert audit["budgets"]["16/255"]["white_box"] == 1
+
+
+@pytest.mark.parametrize("device", GPUS)
+def test_a_model_that_runs_only_on_the_cpu_is_told_so(work, device):
+    (work / "placed.py").write_text(COLOURS + PLACED.format(held="cpu", named="cpu"))
+    run = lpaa.run_attack(lpaa.FGSM(), "placed.py:Placed", "data", "run", device="cpu")
+
+    with pytest.raises(lpaa.InputError, match=f"cannot run on {device}.*another --device"):
+        lpaa.score(run, "placed.py:Placed", device=device)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="the pretend GPU needs Linux")

@@ -44,7 +44,7 @@ def check_images(images: Tensor) -> None:
 
 def checked_labels(labels: Labels, images: int, classes: int) -> Tensor:
     try:
-        tensor = torch.as_tensor(labels)
+        tensor = labels if isinstance(labels, Tensor) else torch.as_tensor(labels, device="cpu")
     except (TypeError, ValueError, RuntimeError) as error:
         raise InputError(f"labels must be class numbers: {first_line(error)}.") from None
     if tensor.is_floating_point() or tensor.dtype == torch.bool or tensor.shape != (images,):

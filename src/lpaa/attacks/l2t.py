@@ -33,9 +33,8 @@ def blank_cell(points: Tensor, draw: Draw, cells: Tensor) -> Tensor:
     inside = []
     for side, cell in zip(points.shape[2:], chosen.T, strict=True):
         first, last = (((cell + end) * side / cells).round()[:, None] for end in (0, 1))
-        inside.append(
-            on_device((first <= torch.arange(side)) & (torch.arange(side) < last), points)
-        )
+        place = torch.arange(side, device="cpu")
+        inside.append(on_device((first <= place) & (place < last), points))
     return points * ~(inside[0][:, None, :, None] & inside[1][:, None, None, :])
 
 
@@ -106,7 +105,8 @@ class LearnedChains(Estimator):
 
     def __call__(self, step: Step) -> Tensor:
         scores = step.state.memory.setdefault(
-            "scores", torch.zeros(len(step.delta), len(OPERATORS), dtype=torch.float64)
+            "scores",
+            torch.zeros(len(step.delta), len(OPERATORS), dtype=torch.float64, device="cpu"),
         )
         lots = step.keys.at("operators").on_host().uniform(2 * self.chains)
         chosen = torch.searchsorted(scores.softmax(1).cumsum(1), lots, right=True)

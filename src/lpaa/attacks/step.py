@@ -181,7 +181,7 @@ class Draw:
 
 def on_device(values: Any, like: Tensor) -> Tensor:
     """Host values on the device of `like` and, unless whole numbers or switches, in its dtype."""
-    tensor = torch.as_tensor(values)
+    tensor = values if isinstance(values, Tensor) else torch.as_tensor(values, device="cpu")
     if tensor.is_floating_point():
         tensor = tensor.to(like.dtype)
     return sent_to(like.device, tensor)

@@ -29,7 +29,7 @@ def ssim(first: Tensor, second: Tensor) -> float:
     )
     for axis in (2, 3):
         side = min(11, maps.shape[axis])
-        window = ((torch.arange(side) - (side - 1) / 2).square() / -4.5).softmax(0)
+        window = ((torch.arange(side, device="cpu") - (side - 1) / 2).square() / -4.5).softmax(0)
         kernel = window.view(1, 1, -1, 1).movedim(2, axis).repeat(maps.shape[1], 1, 1, 1)
         maps = F.conv2d(maps, kernel, groups=maps.shape[1])
     x, y, squares, products = maps[0].contiguous().chunk(4)

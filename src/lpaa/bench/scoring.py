@@ -2,11 +2,13 @@
 
 import logging
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
+from torch import nn
 
 from lpaa.bench import accuracy, saved
 from lpaa.bench.predict import predict, read_ahead
@@ -69,16 +71,18 @@ def summarise(
     progress: bool = False,
 ) -> dict[str, Any]:
     """The scores as plain values, which is what `lpaa score --json` prints."""
-    images = _open(Path(folder).expanduser(), clean, surrogates, targeted, fit)
-    on, count, about = resolve_device(device), len(images.data), images.about
-    pairs = _pairs(targets, resolve_defenses(defenses), _first_size(images))
+    on = resolve_device(device)
+    images = _open(Path(folder).expanduser(), clean, surrogates, targeted, fit, on)
+    count, about = len(images.data), images.about
+    pairs = _pairs(targets, resolve_defenses(defenses), _first_size(images), on)
     for model in pairs:
         classes = images.classes or model.classes
         if images.data.is_labelled:
             require_same_classes(
                 model.name, model.classes, classes, "this run's surrogate or first target"
             )
-        data = accuracy.settled(images.data, model, images.read_clean, force=force)
+        with _in_use(model.model, on):
+            data = accuracy.settled(images.data, model, images.read_clean, force=force)
         images = replace(images, data=data, classes=classes)
     if not force:
         images.require_recorded_labels()
@@ -91,8 +95,7 @@ def summarise(
     rows: list[dict[str, Any]] = []
     outcomes, labelled = [], images.data.is_labelled
     for model, guards in pairs.items():
-        is_named = getattr(model.model, "is_named", False)
-        with on_device(model, on if is_named else None), model.tuned_for(2 * count * len(guards)):
+        with _in_use(model.model, on), model.tuned_for(2 * count * len(guards)):
             for guard in guards:
                 outcomes.append(_outcome(model, guard, images, progress))
                 row = {"model": model.name, "defense": guard and guard.label}
@@ -129,6 +132,7 @@ def _open(
     surrogates: Models,
     targeted: bool,
     fit: str | None,
+    on: torch.device,
 ) -> SavedSet:
     run = RunFolder(folder)
     data = load_data(clean) if isinstance(clean, str | Path) else clean
@@ -149,7 +153,17 @@ def _open(
         log.warning("No --surrogate is named, so every target counts as black-box.")
         return images
     models = load_models(surrogates, "surrogate", "cpu")
-    return replace(images, surrogates=[Inspected(m, _first_size(images)).identity for m in models])
+    size = _first_size(images)
+    return replace(images, surrogates=[_inspected(each, size, on).identity for each in models])
+
+
+def _in_use(model: nn.Module, on: torch.device) -> AbstractContextManager[None]:
+    return on_device(model, on if getattr(model, "is_named", False) else None)
+
+
+def _inspected(model: nn.Module, size: tuple[int, int], on: torch.device) -> Inspected:
+    with _in_use(model, on):
+        return Inspected(model, size)
 
 
 def _first_size(images: SavedSet) -> tuple[int, int]:
@@ -157,15 +171,15 @@ def _first_size(images: SavedSet) -> tuple[int, int]:
 
 
 def _pairs(
-    targets: Models, guards: Sequence[Defense | None], size: tuple[int, int]
+    targets: Models, guards: Sequence[Defense | None], size: tuple[int, int], on: torch.device
 ) -> dict[Inspected, list[Defense | None]]:
     """Each model with the defences to score it behind. All are loaded before any long work."""
     in_front = [guard for guard in guards if not (guard and guard.own_classifier)]
     models = load_models(targets, "target", "cpu") if in_front or targets else []
-    pairs = {Inspected(model, size): in_front or [None] for model in models}
+    pairs = {_inspected(model, size, on): in_front or [None] for model in models}
     for guard in guards:
         if guard and guard.own_classifier:
-            pairs[Inspected(guard.own_classifier, size)] = [guard]
+            pairs[_inspected(guard.own_classifier, size, on)] = [guard]
     return pairs
 
 

@@ -85,7 +85,9 @@ class Dataset:
         import torch
 
         classes = self.numbering.classes
-        return torch.tensor([classes[item.label] for item in self if item.label is not None])
+        return torch.tensor(
+            [classes[item.label] for item in self if item.label is not None], device="cpu"
+        )
 
     @property
     def targets(self) -> "Tensor":

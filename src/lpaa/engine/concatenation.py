@@ -22,7 +22,7 @@ class GrowingConcatenation(TorchFunctionMode):
     def __init__(self) -> None:
         super().__init__()
         self._pieces: list[Tensor] = []
-        self._axis, self._joined, self._versions = 0, torch.empty(0), [0]
+        self._axis, self._joined, self._versions = 0, torch.empty(0, device="cpu"), [0]
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None

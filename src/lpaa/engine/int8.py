@@ -115,7 +115,7 @@ def _convolution(
     geometry = layer.stride, layer.padding, layer.dilation, layer.groups
     weight = onednn.qconv_prepack(integers, scales, 1.0, 0, *geometry, padded)
     # oneDNN repacks the weights at every call with a zero point, so the bias takes its share out.
-    constants = scales, torch.zeros(len(scales), dtype=torch.long), -zero * response
+    constants = scales, torch.zeros(len(scales), dtype=torch.long, device="cpu"), -zero * response
     convolve = onednn.qconv_pointwise.default._op
     return lambda levels: convolve(
         levels, 1.0, 0, weight, *constants, *geometry, 1.0, 0, dtype, "none", [], None

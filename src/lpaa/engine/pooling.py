@@ -30,7 +30,9 @@ def mirror_average(node: Node) -> bool:
     if stride != (1, 1) or window != (2 * padding[0] + 1, 2 * padding[1] + 1) or divisor:
         return False
     if not counts_padding:
-        inside = F.avg_pool2d(torch.ones(1, *value_of(node).shape[-2:]), window, stride, padding)
+        inside = F.avg_pool2d(
+            torch.ones(1, *value_of(node).shape[-2:], device="cpu"), window, stride, padding
+        )
         factors = (1 / inside).to(value_of(node).dtype)
         gradient = insert_before(node, aten.mul.Tensor, gradient, factors)
     substitute(node, aten.avg_pool2d.default, gradient, window, stride, padding)

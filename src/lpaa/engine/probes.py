@@ -48,6 +48,11 @@ def probe(model: nn.Module, shape: tuple[int, ...], name: str = "The surrogate")
         except Exception as error:  # the user's code
             if must_surface(error):
                 raise
+            if "device" in str(error) and isinstance(error, RuntimeError | TypeError):
+                raise InputError(
+                    f"{name} cannot run on {device}: {first_line(error).rstrip('!')}. Have it make "
+                    "its tensors on its input's device, or choose another --device."
+                ) from error
             raise WrongShape(f"{refusal}: {first_line(error)}.") from error
         if len(scores) != 1:
             rows = f"it gives {len(scores)} rows for one image, as a squeeze() at its end would"

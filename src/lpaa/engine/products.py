@@ -57,7 +57,7 @@ class Product:
 
     def _round(self, weight: Tensor) -> Tensor:
         integers, scales, response = quantised(weight, self.reach)
-        zeros = torch.zeros(len(scales), dtype=torch.long)
+        zeros = torch.zeros(len(scales), dtype=torch.long, device="cpu")
         self._constants = scales, zeros, -(self.reach + 1) * response
         return integers
 

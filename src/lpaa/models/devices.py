@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from lpaa.errors import InputError
 
@@ -24,13 +24,24 @@ def resolve_device(device: str | torch.device) -> torch.device:
     )
 
 
+def move(model: nn.Module, device: torch.device) -> None:
+    """With the tensors that its modules hold as plain attributes, as a mean often is."""
+    for module in model.to(device).modules():
+        for name, each in list(vars(module).items()):
+            if isinstance(each, Tensor) and not each.is_meta:
+                vars(module)[name] = each.to(device)
+
+
 @contextmanager
 def on_device(model: nn.Module, device: torch.device | None) -> Iterator[None]:
-    """Models wait on the CPU, so that a GPU holds one at a time. None leaves it where it is."""
+    """Models wait on the CPU, so that a GPU holds one at a time. None leaves it where it is.
+
+    Run them only in here: a user's code may name the device.
+    """
     try:
         if device:
-            model.to(device)
+            move(model, device)
         yield
     finally:
         if device:
-            model.to("cpu")
+            move(model, torch.device("cpu"))

@@ -123,7 +123,7 @@ def _read(archive: zipfile.ZipFile) -> Exported:
         meta, content = about["tensor_meta"], archive.read(f"{folder}/{about['path_name']}")
         sizes, strides = ([each["as_int"] for each in meta[key]] for key in ("sizes", "strides"))
         if not content:
-            return torch.zeros(sizes, dtype=_DTYPES[meta["dtype"]])
+            return torch.zeros(sizes, dtype=_DTYPES[meta["dtype"]], device="cpu")
         flat = torch.frombuffer(bytearray(content), dtype=_DTYPES[meta["dtype"]])
         return flat.as_strided(sizes, strides, meta["storage_offset"]["as_int"]).clone()
 

@@ -43,7 +43,9 @@ class Onnx(nn.Module):
             with file.open("rb") as content:
                 digest.update(hashlib.file_digest(content, "sha256").digest())
         # It stands for the weights, which PyTorch does not hold.
-        self.register_buffer("digest", torch.tensor(list(digest.digest()), dtype=torch.uint8))
+        self.register_buffer(
+            "digest", torch.tensor(list(digest.digest()), dtype=torch.uint8, device="cpu")
+        )
 
     def __deepcopy__(self, memo: Any) -> "Onnx":
         return self

@@ -13,7 +13,7 @@ from lpaa.errors import require_count, require_number
 
 
 def _for_each(points: Tensor, setting: float) -> Tensor:
-    return torch.full((len(points),), setting, dtype=torch.float64)
+    return torch.full((len(points),), setting, dtype=torch.float64, device="cpu")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -48,7 +48,10 @@ def _spline(size: torch.Size, dtype: torch.dtype, device: torch.device) -> tuple
     """
 
     def lattice(height: int, width: int) -> Tensor:
-        y, x = (torch.linspace(-1, 1, side, dtype=torch.float64) for side in (height, width))
+        y, x = (
+            torch.linspace(-1, 1, side, dtype=torch.float64, device="cpu")
+            for side in (height, width)
+        )
         return torch.cartesian_prod(y, x).flip(1)
 
     def features(at: Tensor) -> Tensor:

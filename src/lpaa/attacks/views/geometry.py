@@ -112,7 +112,7 @@ def _nearest_sources(
 ) -> Tensor:
     """(1, H × W) flat positions. What is outside reads the one past the last."""
     height, width = size
-    angle = torch.tensor([degrees], dtype=torch.float64)
+    angle = torch.tensor([degrees], dtype=torch.float64, device="cpu")
     places = _rotated_places(angle, size, torch.empty(0, dtype=dtype, device=device))
     y, x = (each.round_().int() for each in places)
     is_inside = (y >= 0) & (y < height) & (x >= 0) & (x < width)

@@ -47,7 +47,7 @@ def apply_to_rows(
 
 
 def _settings(operators: Sequence[Operator]) -> Tensor:
-    return torch.tensor([setting for _, setting in operators], dtype=torch.float64)
+    return torch.tensor([setting for _, setting in operators], dtype=torch.float64, device="cpu")
 
 
 def identity(points: Tensor, draw: Draw, _: Tensor) -> Tensor:

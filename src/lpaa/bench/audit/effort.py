@@ -33,7 +33,7 @@ def operations(model: Inspected) -> float:
         size = sum(file.stat().st_size for file in getattr(model.model, "files", ()))
         return _OPERATIONS_PER_BYTE * size * model.shape[1:].numel() / 224**2
     with FlopCounterMode(display=False) as counter:
-        logits_for(model, torch.zeros(1, *model.shape, dtype=torch.uint8))
+        logits_for(model, torch.zeros(1, *model.shape, dtype=torch.uint8, device="cpu"))
     return counter.get_total_flops()
 
 

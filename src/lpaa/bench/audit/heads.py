@@ -50,7 +50,7 @@ def _features(backbone: Inspected, data: Dataset, read: Reader) -> Tensor:
 
 def fitted_head(features: Tensor, labels: Tensor, classes: int) -> tuple[Tensor, Tensor]:
     """Multinomial logistic regression, in which every class that has images weighs the same."""
-    with own_autograd_state(features.device):
+    with own_autograd_state(features.device), features.device:
         features, (present, rows, counts) = (
             features.double().clone(),
             labels.unique(return_inverse=True, return_counts=True),

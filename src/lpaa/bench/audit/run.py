@@ -27,6 +27,7 @@ from lpaa.data.dataset import Dataset
 from lpaa.data.files import key_of, read_json
 from lpaa.data.images import Reader, image_size
 from lpaa.data.layouts import load_data
+from lpaa.engine.callers_model import placement_of
 from lpaa.engine.stand_in import StandIn
 from lpaa.errors import InputError, require_number
 from lpaa.models.classifier import name_of
@@ -108,7 +109,9 @@ class _Audit:
         spec = Spec(f"module {id(model)}", name=name_of(model).replace(",", " "))
         # A stand-in, because the bench moves its models between devices.
         frozen = self.loans.enter_context(StandIn(model, torch.float32).held())
-        self.bench.kept(spec, lambda: load_model(frozen.cpu(), name=spec.name))
+        if placement_of(frozen)[1] == torch.float64:
+            frozen.float()
+        self.bench.kept(spec, lambda: load_model(frozen, name=spec.name))
         return spec
 
     def _inspected(self, spec: Spec) -> Inspected:

@@ -72,10 +72,13 @@ class Workbench:
                 else self.defense(source).own_classifier
             )
 
+        def inspect() -> Inspected:
+            self.release()
+            with on_device(module, self.device):
+                return Inspected(module, ref.size)
+
         module = self.kept(ref.source, load)
-        model = self.kept(
-            (ref.source, module.size or ref.size), lambda: Inspected(module, ref.size)
-        )
+        model = self.kept((ref.source, module.size or ref.size), inspect)
         if ref.key not in (None, model_key(model.description)):
             raise InputError(
                 f"{model.name} is not the model that it was when the work was planned. Run again. "
