@@ -42,7 +42,9 @@ class Classifier(Sized):
         self.bgr, self.background = bgr, background
         device, dtype = placement_of(network)
         for key, values in (("mean", mean), ("std", std)):
-            self.register_buffer(key, torch.tensor(values, dtype=dtype, device=device)[:, None, None])
+            self.register_buffer(
+                key, torch.tensor(values, dtype=dtype, device=device)[:, None, None]
+            )
 
     def forward(self, images: Tensor) -> Tensor:
         images = resized(images, self.size)
