@@ -338,10 +338,19 @@ def test_clean_data_may_count_from_1_but_not_want_other_classes_of_a_targeted_ru
 
 def test_a_run_does_not_go_on_with_another_function_in_its_model(work):
     def rounding(levels):
-        return Then(lambda x: x + ((x * levels).round() / levels - x).detach())
+        calls, shapes = 0, []
 
+        def rounded(x):
+            nonlocal calls
+            calls += 1
+            shapes.append(len(x))
+            return x + ((x * levels).round() / levels - x).detach()
+
+        return Then(rounded)
+
+    model = rounding(254)
     for _ in range(2):
-        attack(rounding(254))
+        attack(model)
 
     for model in rounding(253), Then(lambda x: x + 0):
         with pytest.raises(lpaa.InputError, match="code_sha256"):
@@ -393,6 +402,7 @@ def test_two_defences_of_one_label_are_never_taken_for_one(work):
     scores = lpaa.score(run, colours(), defenses=[same, same, "bit", "bit:bits=4"])
 
     assert scores["defense"].tolist() == ["tinted", "bit"]
+    assert Tinted({"red": 1}).label == "tinted:tint={'red': 1}"
     with pytest.raises(lpaa.InputError, match="both be shown as tinted"):
         lpaa.score(run, colours(), defenses=[same, other])
 
@@ -447,20 +457,3 @@ def test_a_run_and_its_score_ignore_pytorchs_default_device(work, precision):
     with torch.device("meta"):
         run = attack(model, out="again", precision=precision)
         assert lpaa.score(run, model, defenses=defenses).equals(expected)
-
-
-def test_a_half_model_from_a_file_is_scored_in_float32(work):
-    (work / "half.py").write_text(
-        "import nets\n"
-        "class Half(nets.Colours):\n"
-        "    def forward(self, x): return super().forward(x.half()) @ self.mixing\n"
-        "def model():\n"
-        "    half = Half().half()\n"
-        "    half.mixing = nets.torch.eye(8).half()\n"
-        "    return half\n"
-    )
-    images = lpaa.load_data("data").images(12)
-
-    torch.testing.assert_close(
-        lpaa.load_model("half.py:model")(images), colours().half().float()(images)
-    )

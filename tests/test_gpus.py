@@ -88,6 +88,7 @@ class Placed(Colours):
     def __init__(self):
         super().__init__()
         self.mean = torch.zeros(3, 1, 1, device="{held}")
+        self.for_numpy = torch.ones(8, dtype=torch.float64)
 
     def forward(self, images):
         return super().forward(images - self.mean + torch.zeros(3, 1, 1, device="{named}"))

@@ -404,12 +404,16 @@ def test_a_step_that_a_trace_would_miss_is_not_lost(step):
     assert engine.precision == "fp32"
 
 
-def test_a_train_method_that_is_no_switch_is_no_obstacle():
-    class Trainer(nn.Sequential):
-        def train(self, loader, epochs):
-            raise AssertionError
-
-    model = Trainer(net())
+@pytest.mark.parametrize(
+    "methods",
+    [
+        {"train": lambda self, loader, epochs: None},
+        {"train": lambda self, epochs=5: None},
+        {"eval": lambda self, loader=(): pytest.fail("an evaluation loop ran")},
+    ],
+)
+def test_a_method_that_is_no_switch_is_no_obstacle(methods):
+    model = type("Trainer", (nn.Sequential,), methods)(net().train())
 
     assert_close(engine_for(model).evaluate(X, Y).gradient, gradient(net(), X, Y))
     assert model.training
@@ -490,6 +494,16 @@ class ReturnsItsNet(Around):
         return self.net.eval()
 
 
+class OwnEval(Around):
+    def __init__(self):
+        super().__init__(lambda self, x: self.net(x) * self.sign)
+        self.sign = -1
+
+    def eval(self):
+        self.sign = 1
+        return super().eval()
+
+
 class Merging(Around):
     """As a LoRA layer does."""
 
@@ -510,7 +524,7 @@ class Configured(Around):
 
 
 @pytest.mark.parametrize("is_hooked", [False, True])
-@pytest.mark.parametrize("kind", [ReturnsNothing, ReturnsItsNet, Merging, Configured])
+@pytest.mark.parametrize("kind", [ReturnsNothing, ReturnsItsNet, Merging, Configured, OwnEval])
 def test_a_models_own_switch_is_used_and_leaves_nothing_behind(kind, is_hooked):
     model, switched = kind(), kind()
     switched.eval()
@@ -518,7 +532,9 @@ def test_a_models_own_switch_is_used_and_leaves_nothing_behind(kind, is_hooked):
         model.register_forward_hook(lambda *_: None)
 
     assert_close(engine_for(model).evaluate(X, Y).gradient, gradient(switched, X, Y))
-    assert_close(logits_for(model, (255 * X).byte()), switched((255 * X).byte() / 255))
+    assert_close(
+        logits_for(nn.Sequential(model), (255 * X).byte()), switched((255 * X).byte() / 255)
+    )
     assert_close(model(X), kind()(X), atol=0, rtol=0)
 
 
@@ -539,6 +555,18 @@ def test_a_half_model_runs_in_float32_whatever_its_code_says(cast, precision):
     expected = gradient(lambda x: wide(x) @ mixing.float(), X, Y)
     assert_close(engine.evaluate(X, Y).gradient, expected)
     assert (engine.precision, model(X).dtype) == (precision, torch.float16)
+
+
+def test_a_half_models_write_to_its_own_tensor_is_not_lost():
+    def through_scratch(self, x):
+        self.scratch[:1].fill_(2)
+        return self.net(x * self.scratch.sum())
+
+    model, wide = Around(through_scratch).half(), net().half().float()
+    model.scratch = torch.zeros(2).half()
+    stand_in = StandIn(model, torch.float32).model
+
+    assert_close(stand_in(X), wide(2 * X))
 
 
 def test_a_float64_buffer_is_not_narrowed():

@@ -69,16 +69,24 @@ def predict(
     ids: Sequence[str] = (),
 ) -> Predictions:
     """The top class of each file. `ids` key the random draws of a defence."""
-    usual = 8 if placement_of(model)[0].type == "cpu" else 64
+    device = placement_of(model)[0]
+    usual = 8 if device.type == "cpu" else 64
     classes: list[int] = []
     confidences: list[float] = []
-    for shape, images in groupby(read_ahead(read, files, 2 * usual), key=Tensor.size):
-        size = min(max(usual * 224**2 // shape[1:].numel(), 1), 4 * usual)
-        while batch := list(islice(images, size)):
+    with own_autograd_state(device), in_eval_mode(model) as ready:  # once, as it may take a copy
+        for batch in _batches(read_ahead(read, files, 2 * usual), usual):
             its_ids = ids[len(classes) : len(classes) + len(batch)]
-            logits = logits_for(model, torch.stack(batch), defense, its_ids).double()
+            logits = logits_for(ready, batch, defense, its_ids).double()
             classes += logits.argmax(1).tolist()
             confidences += logits.softmax(1).amax(1).tolist()
             if advance:
                 advance(len(batch))
     return Predictions(np.array(classes, np.int64), np.array(confidences))
+
+
+def _batches(images: Iterable[Tensor], usual: int) -> Iterator[Tensor]:
+    """Each of one shape. `usual` is their size at 224 × 224."""
+    for shape, alike in groupby(images, key=Tensor.size):
+        size = min(max(usual * 224**2 // shape[1:].numel(), 1), 4 * usual)
+        while batch := list(islice(alike, size)):
+            yield torch.stack(batch)

@@ -6,14 +6,18 @@ from dataclasses import fields
 from enum import Enum
 from numbers import Number
 from pathlib import PurePath
-from types import NoneType
 from typing import Any, ClassVar
 
 from torch import Tensor, nn
 
 from lpaa.engine.outputs import logits_of
 
-PLAIN_SETTING = Number, str, PurePath, tuple, list, Enum, NoneType
+
+def is_plain(setting: object) -> bool:
+    """Whether its text tells it from any other."""
+    if isinstance(setting, tuple | list | dict):
+        return all(map(is_plain, setting.values() if isinstance(setting, dict) else setting))
+    return isinstance(setting, Number | str | PurePath | Enum | None)
 
 
 class Defense(ABC):
@@ -47,7 +51,6 @@ class Defense(ABC):
         changed = [
             f"{field.name}={value}"
             for field in fields(self)
-            if isinstance(value := getattr(self, field.name), PLAIN_SETTING)
-            and value != field.default
+            if is_plain(value := getattr(self, field.name)) and value != field.default
         ]
         return f"{self.name}:{','.join(changed)}" if changed else self.name

@@ -5,7 +5,7 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
-from lpaa.defenses import PLAIN_SETTING, Defense
+from lpaa.defenses import Defense, is_plain
 from lpaa.defenses.hgd import HGD
 from lpaa.defenses.nrp import NRP
 from lpaa.defenses.simple import JPEG, BitReduction, RandomResizePad
@@ -51,7 +51,7 @@ def _are_same(first: Defense, second: Defense) -> bool:
     """Of two with one label."""
     pairs = ((getattr(first, each.name), getattr(second, each.name)) for each in fields(first))
     return type(first) is type(second) and all(
-        one is other or isinstance(one, PLAIN_SETTING) for one, other in pairs
+        one is other or (is_plain(one) and is_plain(other)) for one, other in pairs
     )
 
 

@@ -30,10 +30,16 @@ class _Recast(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if _CASTS.get(func) in self._halves:
             return args[0].to(self._dtype)
-        args, kwargs = tree_map(self._recast, (args, kwargs or {}))
-        return func(*args, **kwargs)
+        args, kwargs = tree_map(self._renamed, (args, kwargs or {}))
+        try:
+            return func(*args, **kwargs)
+        except RuntimeError:  # no sooner, since a write to a recast tensor would be lost
+            args, kwargs = tree_map(self._recast, (args, kwargs))
+            return func(*args, **kwargs)
 
     def _recast(self, each: Any) -> Any:
-        if isinstance(each, Tensor) and each.dtype in self._halves:
-            return each.to(self._dtype)
+        is_half = isinstance(each, Tensor) and each.dtype in self._halves
+        return each.to(self._dtype) if is_half else each
+
+    def _renamed(self, each: Any) -> Any:
         return self._dtype if isinstance(each, torch.dtype) and each in self._halves else each

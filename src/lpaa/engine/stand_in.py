@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from lpaa.engine.callers_model import REGISTRIES, borrowed, own_attributes, tensors_of
 from lpaa.engine.halves import recast_halves
 from lpaa.engine.library_code import holds_closures, is_library_code
-from lpaa.engine.state import must_surface
+from lpaa.engine.switches import has_own_switch, switch_to_eval
 
 _swapping = threading.RLock()  # or one thread could put back another's attributes for good
 
@@ -43,7 +43,7 @@ class StandIn:
         containers = (each for module in lent for each in _containers_of(module))
         self._contents = {id(each): (each, each.copy()) for each in containers}
         with self.held():
-            _switch_to_eval(self.model)
+            switch_to_eval(self.model)
             if dtype and copies and not is_trusted:
                 recast_halves(self.model, own_dtypes, dtype)
 
@@ -68,23 +68,8 @@ def all_held(stand_ins: Sequence[StandIn]) -> Iterator[list[nn.Module]]:
 
 def in_eval_mode(model: nn.Module) -> AbstractContextManager[nn.Module]:
     """For a forward pass. A switch of its own may do anything, even merge weights."""
-    is_switched = any(each.training and _has_own_switch(each) for each in model.modules())
+    is_switched = any(each.training and has_own_switch(each) for each in model.modules())
     return StandIn(model).held() if is_switched else borrowed(model)
-
-
-def _has_own_switch(module: nn.Module) -> bool:
-    train, evaluate = (getattr(each, "__func__", None) for each in (module.train, module.eval))
-    return train is not nn.Module.train or evaluate is not nn.Module.eval
-
-
-def _switch_to_eval(model: nn.Module) -> None:
-    try:
-        model.eval()
-    except Exception as error:  # its `train` may be no switch at all
-        if must_surface(error):
-            raise
-        for module in model.modules():
-            module.training = False
 
 
 def _frozen_tensors(model: nn.Module, dtype: torch.dtype | None, *, shares: bool) -> dict[int, Any]:

@@ -8,6 +8,9 @@ from torch import Tensor, nn
 
 from lpaa.errors import InputError
 
+_MOVED = torch.float32, torch.float16, torch.bfloat16
+"""Indices work from the CPU, and float64 is most often there for NumPy."""
+
 
 def resolve_device(device: str | torch.device) -> torch.device:
     present = [torch.device("cuda", index) for index in range(torch.cuda.device_count())]
@@ -25,10 +28,10 @@ def resolve_device(device: str | torch.device) -> torch.device:
 
 
 def move(model: nn.Module, device: torch.device) -> None:
-    """With the tensors that its modules hold as plain attributes, as a mean often is."""
+    """With the floats that its modules hold as plain attributes, as a mean often is."""
     for module in model.to(device).modules():
         for name, each in list(vars(module).items()):
-            if isinstance(each, Tensor) and not each.is_meta:
+            if isinstance(each, Tensor) and each.dtype in _MOVED and not each.is_meta:
                 vars(module)[name] = each.to(device)
 
 

@@ -4,6 +4,7 @@ import hashlib
 import inspect
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from dis import get_instructions
 from typing import Any
 
 import numpy as np
@@ -65,14 +66,15 @@ def _code_hash(network: nn.Module, file_hash: str | None) -> str:
 
 
 def _function_facts(function: Any) -> object:
-    """Its text, and the plain values that it holds."""
+    """Its text, and the plain values that it holds. Lists and counters change as it runs."""
     values, text = [*(function.__defaults__ or ())], function.__qualname__
-    for cell in function.__closure__ or ():
+    written = {step.argval for step in get_instructions(function) if step.opname == "STORE_DEREF"}
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
         with suppress(ValueError):  # never assigned
-            values.append(cell.cell_contents)
+            values += [] if name in written else [cell.cell_contents]
     with suppress(OSError):  # typed at a prompt
         text = inspect.getsource(function.__code__)
-    return text, [*filter(_is_plain, values)]
+    return text, [each for each in values if _is_plain(each) and not isinstance(each, list)]
 
 
 def _is_plain(value: object) -> bool:

@@ -9,9 +9,7 @@ import torch
 from torch import nn
 
 from lpaa.data.files import key_of
-from lpaa.engine.callers_model import tensors_of
-from lpaa.engine.halves import recast_halves
-from lpaa.engine.library_code import is_library_code
+from lpaa.engine.switches import switch_to_eval
 from lpaa.errors import InputError
 from lpaa.models import libraries
 from lpaa.models.classifier import Classifier, name_of
@@ -48,10 +46,8 @@ def load_model(
     with torch.inference_mode(False), torch.random.fork_rng(devices=[]):
         classifier = _classifier(_SOURCES[spec.kind](spec), spec)
         # Scores are taken in float32, and a function may return a model of any precision.
-        own_dtypes = {each.dtype for each in tensors_of(classifier)}
-        move(classifier.eval().requires_grad_(False).float(), device)
-        if spec.kind == "function" and not is_library_code(classifier):
-            recast_halves(classifier.network, own_dtypes, torch.float32)
+        move(classifier.requires_grad_(False).float(), device)
+        switch_to_eval(classifier)
         return classifier
 
 
