@@ -72,3 +72,17 @@ def test_a_zero_gradient_warns_and_a_nan_one_fails():
     model[0].weight.data.fill_(torch.nan)
     with pytest.raises(lpaa.InputError, match="not finite"):
         lpaa.MIFGSM()(model, X, Y)
+
+
+def test_a_random_start_hides_no_zero_gradient_and_a_rule_no_nan():
+    class Scaled(lpaa.Rule):
+        def __call__(self, state, direction):
+            return direction / direction.abs().amax()
+
+    model = small_net()
+    model[0].weight.data.zero_()
+
+    with pytest.warns(UserWarning, match="is zero"):
+        lpaa.PGD()(model, X, Y)
+    with pytest.raises(lpaa.InputError, match="a step that is not finite"):
+        lpaa.get_attack(Scaled())(model, X, Y)

@@ -163,7 +163,7 @@ def test_a_gpus_steps_neither_read_their_tensors_nor_mix_in_the_hosts(name, monk
     chunk = first_step(attack, MODEL, images, labels).chunk
     monkeypatch.setattr(chunk.engine, "evaluate", lambda x, _: Evaluation(x.sum((1, 2, 3)), x + 1))
 
-    delta, _ = attack._climb(replace(chunk, partners=attack._partners(None, ["a", "b", "c"])))
+    delta, *_ = attack._climb(replace(chunk, partners=attack._partners(None, ["a", "b", "c"])))
 
     assert (delta.device, delta.shape) == (images.device, images.shape)
 

@@ -89,3 +89,40 @@ def test_saving_rounds_and_then_holds_the_budget():
     saved = to_levels(adversarial, torch.full((4,), 100, dtype=torch.uint8), 2.6 / 255)
 
     assert saved.tolist() == [101, 100, 102, 98]
+
+
+@pytest.mark.parametrize("last", ["z", '5" wide'])
+def test_a_stray_quote_never_swallows_the_rows_below(tmp_path, last):
+    text = f'filename,label,note\na.png,1,"blurry\nb.png,0,y\nc.png,2,{last}\n'
+
+    with pytest.raises(lpaa.InputError, match="close the quote before 'blurry'"):
+        load(tmp_path, text)
+    assert load(tmp_path, 'filename,label,note\na.png,1,"two\nlines"\nb.png,0,').ids == ["a", "b"]
+
+
+def test_a_label_beside_a_true_label_is_ambiguous(tmp_path):
+    with pytest.raises(lpaa.InputError, match="both a label and a true label"):
+        load(tmp_path, "filename,true_label,label\na.png,1,2\n")
+
+
+def test_a_whole_path_wins_over_a_namesake_in_the_usual_folder(tmp_path):
+    for folder in ("images", "other"):
+        (tmp_path / folder).mkdir()
+        Image.new("RGB", (4, 4)).save(tmp_path / folder / "a.png")
+
+    for name, found in [("other/a", "other/a"), ("images/a", "images/a"), ("gone/a", "images/a")]:
+        (item,) = load(tmp_path, f"filename,label\n{name}.png,1\n")
+
+        assert item.path == tmp_path / f"{found}.png"
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [("notes.txt", "a.png\tn01443537\t0\t32\n"), ("gt.txt", "a.png cat\n"), ("labels.json", "{}")],
+)
+def test_labels_in_an_unknown_layout_are_not_passed_over(tmp_path, name, text):
+    Image.new("RGB", (4, 4)).save(tmp_path / "a.png")
+    assert not load(tmp_path, "a.png\n", "list.txt").is_labelled
+
+    with pytest.raises(lpaa.InputError, match=f"{name}.*--labels none"):
+        load(tmp_path, text, name)

@@ -7,14 +7,17 @@ import torch.nn.functional as F
 from helpers import (
     ALPHA,
     EPS,
+    engine_for,
     gradient,
     momentum_steps,
     project,
     sample_keys,
+    seeded,
     small_batch,
     small_net,
     unit,
 )
+from torch import nn
 from torch.testing import assert_close
 
 import lpaa
@@ -236,3 +239,18 @@ def test_the_costs_are_the_papers():
     }  # fmt: skip
 
     assert {name: lpaa.get_attack(name).cost for name in costs} == costs
+
+
+@pytest.mark.parametrize("precision", ["fp32", "fused"])
+@pytest.mark.parametrize("gap", [-30, 0, 20, 60])
+def test_cross_entropys_gradient_stays_right_when_the_model_is_sure(gap, precision):
+    images, _ = small_batch(2, dtype=torch.float32)
+    with seeded(0):
+        model = nn.Sequential(nn.Flatten(), nn.Linear(images[0].numel(), 5))
+    model[1].bias.data[0] += gap
+    weight, others = model[1].weight.double(), model(images).double().softmax(1)[:, 1:]
+    expected = others @ (weight[1:] - weight[0])
+
+    found = engine_for(model, precision=precision).evaluate(images, torch.zeros(2).long()).gradient
+
+    assert (found.flatten(1) - expected).norm() < 1e-4 * expected.norm()

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import torch
 from helpers import colours, write_colour
-from PIL import Image
+from PIL import Image, ImageOps
 
 import lpaa
 from lpaa.data.images import Reader, check_image, image_size, read_image, to_levels
@@ -125,3 +125,33 @@ def test_every_level_survives_a_full_step_in_float32():
     clean = torch.arange(16, 256, dtype=torch.uint8)
 
     assert to_levels(clean / 255 - 16 / 255, clean, 16 / 255).equal(clean - 16)
+
+
+@pytest.mark.parametrize("suffix", ["png", "tif"])
+@pytest.mark.parametrize("orientation", range(1, 9))
+def test_size_and_pixels_follow_each_orientation(tmp_path, orientation, suffix):
+    image, exif = Image.fromarray(np.arange(6, dtype=np.uint8).reshape(2, 3)), Image.Exif()
+    exif[274] = orientation
+    image.save(file := tmp_path / f"a.{suffix}", exif=exif)
+    image.info["exif"] = exif.tobytes()
+    upright = np.array(ImageOps.exif_transpose(image))
+
+    assert read_image(file)[0].tolist() == upright.tolist()
+    assert image_size(file) == upright.shape
+
+
+def test_a_mistyped_tag_is_no_obstacle(tmp_path):
+    tags = struct.pack("<HHHIIHHI4s", 2, 274, 3, 1, 6, 282, 2, 3, b"72")  # a resolution as text
+    Image.new("RGB", (3, 2)).save(tmp_path / "a.jpg", exif=b"Exif\0\0II*\0\x08\0\0\0" + tags)
+
+    assert read_image(tmp_path / "a.jpg").shape == (3, 3, 2)
+
+
+def test_a_deep_tiff_is_read_by_its_tags_or_refused(tmp_path):
+    levels = np.array([[0, 51 * 257]], np.uint16)
+    Image.fromarray(levels).save(tmp_path / "white.tif", tiffinfo={262: 0})
+    Image.fromarray(levels.astype(np.int32)).save(tmp_path / "signed.tif")
+
+    assert read_image(tmp_path / "white.tif")[0].tolist() == [[255, 204]]
+    with pytest.raises(lpaa.InputError, match="range is not known"):
+        check_image(tmp_path / "signed.tif")

@@ -6,6 +6,7 @@ from skimage.metrics import peak_signal_noise_ratio, structural_similarity
 
 from lpaa.bench import quality
 from lpaa.bench.rates import Outcome, rates
+from lpaa.bench.report.tables import rate_cell
 from lpaa.bench.statistics import binomial_tail, holm, mean_rate, paired_difference
 
 
@@ -37,7 +38,7 @@ def test_a_means_interval_is_that_of_resampling_images():
     )
 
 
-@pytest.mark.parametrize(("wins", "losses"), [(0, 0), (6, 0), (12, 5), (90, 65)])
+@pytest.mark.parametrize(("wins", "losses"), [(0, 0), (6, 0), (12, 5), (62, 42), (90, 65)])
 def test_on_one_target_the_paired_test_is_mcnemars(wins, losses):
     first = np.array([[True] * wins + [False] * losses + [True] * 20])
     second = np.array([[False] * wins + [True] * losses + [True] * 20])
@@ -46,10 +47,30 @@ def test_on_one_target_the_paired_test_is_mcnemars(wins, losses):
 
     assert found.mean == pytest.approx((wins - losses) / first.size)
     assert found.p == pytest.approx(
-        stats.binomtest(wins, wins + losses).pvalue if wins else 1, abs=0.011
+        stats.binomtest(wins, wins + losses).pvalue if wins else 1, abs=0.005
     )
     tripled = paired_difference(first[[0] * 3], second[[0] * 3], np.ones_like(first[[0] * 3]))
     assert tripled.p == pytest.approx(found.p)
+
+
+@pytest.mark.parametrize(("images", "wins", "losses"), [(20, 0.1, 0), (100, 0.03, 0.01)])
+def test_a_paired_interval_covers_the_truth_when_few_images_differ(images, wins, losses):
+    draws, everything = (
+        np.random.default_rng(0).random((100, 1, images)),
+        np.ones((1, images), bool),
+    )
+
+    found = [paired_difference(u < wins, u > 1 - losses, everything).interval for u in draws]
+
+    assert sum(low <= wins - losses <= high for low, high in found) >= 95
+
+
+def test_the_counts_of_several_targets_have_their_own_denominator():
+    outcome = Outcome.of(np.zeros(4, int), np.array([0, 1, 1, 1]), None, None)
+
+    found = rates([outcome, outcome], labelled=False)
+
+    assert rate_cell(found | {"rate": 0.75, "bounds": (0, 1)}).counts == "6 of 8"
 
 
 def test_holm_and_the_binomial_tail():

@@ -15,7 +15,7 @@ from lpaa.attacks.filters import Filter
 from lpaa.attacks.inits import PI, Init, Zero
 from lpaa.attacks.inputs import Ids, Labels, check_budget, check_images, checked_ids, checked_labels
 from lpaa.attacks.keys import Keys
-from lpaa.attacks.loop import Chunk, State, ascend
+from lpaa.attacks.loop import Chunk, ascend
 from lpaa.attacks.objectives import Objective
 from lpaa.attacks.part import Part
 from lpaa.attacks.pool import Partners, Pool
@@ -226,22 +226,24 @@ class Attack:
             partners = self._partners(true_labels, ids, images)
             chunk = Chunk(clean, labels.to(engine.device, copy=True), keys, engine, partners)
             attack = self._per_element(clean.shape[1:].numel())
-            delta, momentum = engine.within_memory(lambda: attack._climb(chunk))
-            _check_moved(delta, momentum, ids)
+            delta, momentum, start = engine.within_memory(lambda: attack._climb(chunk))
+            _check_moved(delta - start if self.cost else delta, momentum, ids)
             return (images.detach() + delta.to(images)).clamp_(0, 1)
 
-    def _climb(self, chunk: Chunk) -> tuple[Tensor, Tensor]:
-        """The last perturbation and momentum."""
+    def _climb(self, chunk: Chunk) -> list[Tensor]:
+        """The last perturbation and momentum, and the first perturbation."""
 
-        def climb(images: slice) -> State:
+        def climb(images: slice) -> tuple[Tensor, Tensor, Tensor]:
             some = chunk[images]
-            return ascend(self, some, self.init(self, some), "attack")
+            state = ascend(self, some, start := self.init(self, some), "attack")
+            first = torch.zeros_like(state.delta) if start.delta is None else start.delta
+            return state.delta, state.momentum, first
 
         # One row a step leaves the cores nothing to share, so each keeps its own images throughout.
         has_one_row = self.is_built_in and self.cost // self.steps == 1
         count = len(chunk.images)
         states = chunk.engine.by_images(climb, count) if has_one_row else [climb(slice(count))]
-        return torch.cat([s.delta for s in states]), torch.cat([s.momentum for s in states])
+        return list(map(torch.cat, zip(*states, strict=True)))
 
     def check_pool(self, labels: Tensor | None, ids: Sequence[str], shape: Sequence[int]) -> None:
         """Refuse a pool that is too small for any of these images, before the first is attacked."""
@@ -275,15 +277,17 @@ def _part_of(labels: Tensor | None, part: slice) -> Tensor | None:
     return None if labels is None else labels[part]
 
 
-def _check_moved(delta: Tensor, momentum: Tensor, ids: Sequence[str]) -> None:
-    momenta, changes = (t.abs().amax((1, 2, 3)).tolist() for t in (momentum, delta))
+def _check_moved(moved: Tensor, momentum: Tensor, ids: Sequence[str]) -> None:
+    momenta, changes = (t.abs().amax((1, 2, 3)).tolist() for t in (momentum, moved))
     for id_, size, change in zip(ids, momenta, changes, strict=True):
         if not math.isfinite(size):
             raise InputError(
                 f"The surrogate's gradient for image {id_} is not finite. "
                 "Check its weights, and that it takes [0, 1] images."
             )
-        if size == change == 0:
+        if not math.isfinite(change):
+            raise InputError(f"The attack's rule gave image {id_} a step that is not finite.")
+        if size == 0 and change < 1e-6:  # an L2 projection may round the start
             warnings.warn(
                 f"The surrogate's gradient for image {id_} is zero, so the attack did not move it. "
                 "If the surrogate is only too sure of itself, set loss=margin.",

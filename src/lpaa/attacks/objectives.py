@@ -52,7 +52,7 @@ class Objective:
             for derivative in self.derivatives:
                 stack.enter_context(derivative(models))
             members = [logits_of(model(points)).to(labels.device) for model in models]
-        # Near certainty, 1 - p is lost in a 16-bit softmax.
+        # A sure model's gradient would underflow in 16 bits.
         members = [each.to(torch.promote_types(each.dtype, torch.float32)) for each in members]
         if self.ensemble == "logits":
             loss = self._loss(self._average(members), labels)
@@ -61,11 +61,12 @@ class Objective:
         return -loss if self.targeted else loss
 
     def _loss(self, logits: Tensor, labels: Tensor) -> Tensor:
-        if self.loss == "margin":
-            others = logits.scatter(1, labels[:, None], -torch.inf)
-            return others.logsumexp(1) + F.nll_loss(logits, labels, reduction="none")
-        loss = F.nll_loss if self.loss == "logit" else F.cross_entropy
-        return loss(logits, labels, reduction="none")
+        minus_own = F.nll_loss(logits, labels, reduction="none")
+        if self.loss == "logit":
+            return minus_own
+        margin = logits.scatter(1, labels[:, None], -torch.inf).logsumexp(1) + minus_own
+        # PyTorch's cross-entropy rounds a sure model's p to 1, and so drops the label's gradient.
+        return margin if self.loss == "margin" else -F.logsigmoid(-margin)
 
     def _average(self, values: list[Tensor]) -> Tensor:
         weights = self.weights or (1,) * len(values)

@@ -65,5 +65,6 @@ def rates(outcomes: Sequence[Outcome], *, labelled: bool) -> dict[str, Any]:
         "interval_changed": interval_changed,
         **(counts if labelled else dict.fromkeys(counts)),
         "changed": sum(int(each.changed.sum()) for each in outcomes),
+        "scored": sum(int(each.scored.sum()) for each in outcomes),
         "images": min((int(each.scored.sum()) for each in outcomes), default=0),
     }

@@ -61,12 +61,14 @@ def paired_difference(first: Marks, second: Marks, counted: Marks) -> Difference
     by_image = (changes * counted / counted.sum(1, keepdims=True)).mean(0)
     by_image = by_image[np.abs(by_image) > 1e-12]
     if len(by_image) > _MOST_TO_FLIP:
-        p = 2 * NormalDist().cdf(-abs(mean) / math.sqrt(by_image @ by_image))
+        continuous = max(abs(mean) - np.abs(by_image).min(), 0)
+        p = 2 * NormalDist().cdf(-continuous / math.sqrt(by_image @ by_image))
     else:
         signs = np.random.default_rng(0).integers(2, size=(_FLIPS, len(by_image)), dtype=np.int8)
         as_far = np.abs((2 * signs - 1) @ by_image) >= abs(mean) - 1e-12
         p = (int(as_far.sum()) + 1) / (_FLIPS + 1)
-    half = _Z * math.sqrt(variance)
+    # As if one more image were won, and one lost, or a few that differ would seem to settle it.
+    half = _Z * math.sqrt(variance + 2 / counted.any(0).sum() ** 2)
     return Difference(mean, (max(mean - half, -1), min(mean + half, 1)), p)
 
 

@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 import torch
 from PIL import ExifTags, Image, ImageOps
+from PIL.TiffImagePlugin import PHOTOMETRIC_INTERPRETATION
 from torch import Tensor
 
 from lpaa.errors import InputError, first_line, require_choice
@@ -18,6 +19,12 @@ MOST_PIXELS = 150_000_000
 _MODES = {1: "L", 2: "LA", 3: "RGB", 4: "RGBA"}
 # Whatever its name, a file gets no other decoder: some start programs of their own.
 _FORMATS = ("PNG", "JPEG", "BMP", "GIF", "PPM", "TIFF", "WEBP", "AVIF")
+_TURNS = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT, 3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM, 5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270, 7: Image.Transpose.TRANSVERSE, 8: Image.Transpose.ROTATE_90,
+}  # fmt: skip
+"""By EXIF orientation, what brings an image upright."""
 
 
 @contextmanager
@@ -29,6 +36,8 @@ def _opened(path: Path) -> Iterator[Image.Image]:
                 raise ValueError(too_large)
             if image.mode == "F":
                 raise ValueError("its pixels are floats, whose range is not known")
+            if (image.format, image.mode) == ("TIFF", "I"):
+                raise ValueError("its pixels are signed or of 32 bits, so their range is not known")
             yield image
     except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
         cause = too_large if isinstance(error, Image.DecompressionBombError) else first_line(error)
@@ -40,10 +49,14 @@ def _opened(path: Path) -> Iterator[Image.Image]:
 def image_size(path: Path) -> tuple[int, int]:
     """Its upright height and width."""
     with _opened(path) as image:
-        # For a PNG, `getexif` would decode the pixels, in case the tag comes after them.
-        has_tag = image.format != "PNG" or "exif" in image.info
-        turned = has_tag and image.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
-        return image.size if turned else image.size[::-1]
+        # A PNG's own `getexif` would decode the pixels, in case the tag comes after them.
+        is_on_its_side = _orientation(image, Image.Image.getexif(image)) in (5, 6, 7, 8)
+        return image.size if is_on_its_side else image.size[::-1]
+
+
+def _orientation(image: Image.Image, exif: Image.Exif) -> int:
+    """Pillow turns a TIFF by itself."""
+    return 1 if image.format == "TIFF" else exif.get(ExifTags.Base.Orientation, 1)
 
 
 def check_image(path: Path) -> None:
@@ -73,10 +86,12 @@ class Reader:
 
     def __call__(self, path: Path) -> Tensor:
         with _opened(path) as image:
-            ImageOps.exif_transpose(image, in_place=True)
-            if image.mode.startswith("I"):  # 16-bit grey, which `convert` would clip
-                levels = (np.array(image) / 257).round().clip(0, 255)
-                image = Image.fromarray(levels.astype(np.uint8))
+            # Not `exif_transpose`, which writes all the tags again, and fails on a mistyped one.
+            turn = _TURNS.get(_orientation(image, image.getexif()))
+            if image.mode.startswith("I"):
+                image = _in_8_bits(image)
+            if turn is not None:
+                image = image.transpose(turn)
             if self.channels % 2:
                 image.info.pop("transparency", None)
             image = image.convert(_MODES[self.channels])
@@ -84,6 +99,13 @@ class Reader:
             resize = ImageOps.fit if self.fit == "crop" else Image.Image.resize
             image = resize(image, self.size[::-1], Image.Resampling.BICUBIC)
         return torch.from_numpy(np.atleast_3d(np.array(image))).permute(2, 0, 1)
+
+
+def _in_8_bits(grey: Image.Image) -> Image.Image:
+    """`convert` would clip, and Pillow leaves a 16-bit TIFF whose 0 is white as it is."""
+    tags = getattr(grey, "tag_v2", {})
+    levels = (np.array(grey) / 257).round().clip(0, 255).astype(np.uint8)
+    return Image.fromarray(~levels if tags.get(PHOTOMETRIC_INTERPRETATION) == 0 else levels)
 
 
 def read_image(path: Path, size: tuple[int, int] | None = None, fit: str = "crop") -> Tensor:

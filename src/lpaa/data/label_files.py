@@ -71,6 +71,12 @@ def read_label_file(path: Path) -> LabelFile | None:
     return LabelFile(layout, checked, bases if in_numbers else ())
 
 
+def describes_images(path: Path) -> bool:
+    """Whether its first rows have an image's name, and something more."""
+    rows = map(str.split, read_text(path).replace(",", " ").split("\n", 5)[:5])
+    return any(len(cells) > 1 and is_image(cells[0]) for cells in rows)
+
+
 def _columns(cells: list[str]) -> list[int | None]:
     names = list(map(column_name, cells))
     return [
@@ -85,6 +91,8 @@ def _below_header(rows: list[Row], path: Path) -> tuple[list[Line], str]:
     for name in (names[at] for at in columns if at is not None):
         if names.count(name) > 1:
             raise InputError(f"{path} has two columns named {name}. Keep one.")
+    if {"label", "truelabel"} <= {*names}:
+        raise InputError(f"{path} has both a label and a true label. Rename the one to leave out.")
     for number, cells in rows[1:]:
         if any(cells[len(header) :]):
             raise InputError(

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from lpaa.data import numbering
 from lpaa.data.dataset import Dataset, Item
-from lpaa.data.label_files import KAGGLE, LabelFile, Line, read_label_file
+from lpaa.data.label_files import KAGGLE, LabelFile, Line, describes_images, read_label_file
 from lpaa.data.listing import Listing, id_of, image_files, same_file_key, subfolders
 from lpaa.errors import InputError
 
@@ -66,10 +66,15 @@ def _found_in(folder: Path) -> Dataset:
         try:
             if labels := read_label_file(path):
                 found[path] = labels
-            elif _is_csv(path) or path.stem.lower() in {*_USUAL_NAMES, *_SPLITS}:
+            elif (
+                _is_csv(path)
+                or path.stem.lower() in {*_USUAL_NAMES, *_SPLITS}
+                or describes_images(path)
+            ):
                 unknown.append(_unknown_layout(path))
         except InputError as error:
             unknown.append(error)
+    unknown += map(_unknown_layout, folder.glob("labels.json*", case_sensitive=False))
     if len(found) > 1:
         names = " and ".join(path.name for path in found)
         raise InputError(f"{folder} has {names}. Choose one with --labels.")
@@ -131,7 +136,7 @@ def _unknown_layout(path: Path) -> InputError:
 def _from_file(folder: Path, path: Path, labels: LabelFile) -> Dataset:
     split = path.stem.removeprefix("LOC_").removesuffix("_solution")
     places = folder / "images", folder / split, folder.joinpath(*_KAGGLE_FOLDERS, split)
-    images = next((place for place in places if place.is_dir()), folder)
+    images = next((p for p in places if p.is_dir() and not _lie_beside(p, folder, labels)), folder)
     listing, prefix, items = Listing(images), os.path.join(images, ""), []  # noqa: PTH118
     for line in labels.lines:
         try:
@@ -151,6 +156,15 @@ def _from_file(folder: Path, path: Path, labels: LabelFile) -> Dataset:
     names = {name for line in labels.lines for name in (line.label, line.target) if name}
     ways = numbering.of_numbers(names, labels.bases) if labels.bases else numbering.of_names(names)
     return Dataset(tuple(items), tuple(items), path, labels.layout, tuple(ways))
+
+
+def _lie_beside(place: Path, folder: Path, labels: LabelFile) -> bool:
+    """Whether some names lead, as they stand, to files in another of the folder's folders."""
+    others = tuple(
+        f"{name}/" for name in subfolders(folder) if not place.is_relative_to(folder / name)
+    )
+    names = (line.file.replace("\\", "/").removeprefix("./") for line in labels.lines)
+    return any(name.startswith(others) and (folder / name).is_file() for name in names)
 
 
 def _name_in(line: Line, images: Path) -> str:

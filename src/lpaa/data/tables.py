@@ -35,18 +35,30 @@ def rows_from(text: str, is_first: Callable[[list[str]], bool], path: Path) -> l
         try:
             first = next((row for row in islice(rows, _MOST_TITLE_ROWS) if is_first(row[1])), None)
             if first:
-                return [first, *rows]
+                return _with_closed_quotes([first, *rows], text, delimiter, path)
         except csv.Error as error:
             raise InputError(f"{path} is not valid CSV: {error}. Check its quotes.") from None
     return None
+
+
+def _with_closed_quotes(rows: list[Row], text: str, delimiter: str, path: Path) -> list[Row]:
+    """A stray quote would make one cell of the rows below it."""
+    if '"' in text and (long := next((c for _, row in rows for c in row if "\n" in c), None)):
+        try:
+            list(_filled_rows(text, delimiter, strict=True))
+        except csv.Error:
+            start = long.partition("\n")[0]
+            raise InputError(f"In {path}, close the quote before {start!r:.40}.") from None
+    return rows
 
 
 def column_name(cell: str) -> str:
     return re.sub(r"[\W_]", "", cell.lower())
 
 
-def _filled_rows(text: str, delimiter: str) -> Iterator[Row]:
-    reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
+def _filled_rows(text: str, delimiter: str, *, strict: bool = False) -> Iterator[Row]:
+    lines = io.StringIO(text)
+    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=strict)
     for row in reader:
         cells = [cell.strip() for cell in row]
         if any(cells):

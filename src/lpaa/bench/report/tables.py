@@ -47,7 +47,7 @@ def rate_cell(found: dict[str, Any], *, is_white_box: bool = False) -> Cell:
     low, high = (100 * bound for bound in found["bounds"])
     counts = found["fooled"], found["clean_correct"]
     if counts[0] is None:
-        counts = found["changed"], found["images"]
+        counts = found["changed"], found["scored"]
     text, note = f"{100 * found['rate']:.1f}", f"[{low:.0f}, {high:.0f}]"
     return Cell(text, note, found["rate"], False, is_white_box, "{} of {}".format(*counts))
 
