@@ -1,6 +1,7 @@
 """Models with hooks, patches, settings and draws of a user's own."""
 
 import random
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import cache, partial, partialmethod, wraps
@@ -153,6 +154,7 @@ ODDS = torch.tensor([1, 1e-9])
 VARIATIONS = {
     "Python's": lambda _: random.uniform(0.9, 1.1),
     "rare, of Python's": lambda _: 1.0 + (random.random() < 1e-9),
+    "rare, of a closure's": lambda _, own=random.Random(0): 1.0 + (own.uniform(0, 1) < 1e-9),
     "rare, of NumPy's": lambda _: 1.0 + (np.random.rand() < 1e-9),
     "rare, of its own": lambda self: 1.0 + (self.generator.random() < 1e-9),
     "rare, of PyTorch's": lambda _: 1.0 + bool(torch.rand(()) < 1e-9),
@@ -178,6 +180,15 @@ def test_a_generator_that_is_idle_or_drawn_from_once_costs_no_path():
 
     assert lpaa.MIFGSM().run(model, X, Y, precision="fused").precision == "fused"
     assert once.cache_info().misses == 1
+
+
+def test_another_threads_draws_cost_no_path():
+    with ThreadPoolExecutor(1) as other:
+        model = nn.Sequential(
+            net(), Varying(lambda _: 1.0 + (other.submit(random.random).result() > 1))
+        )
+
+        assert lpaa.MIFGSM().run(model, X, Y, precision="fused").precision == "fused"
 
 
 def test_a_librarys_model_needs_no_gradient_to_show_that_it_is_unchanged(monkeypatch):

@@ -2,7 +2,9 @@
 
 import pickle
 import random
-from collections.abc import Callable, Sequence
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from numbers import Number
 from typing import Any, NamedTuple
 
@@ -18,7 +20,7 @@ from lpaa.engine.surrogate import Unsupported
 from lpaa.errors import first_line
 
 _TOLERANCE = 0.005  # of a result's length, since a GPU adds in no fixed order
-_GENERATORS = random.Random, np.random.Generator, np.random.RandomState
+_GENERATORS = np.random.Generator, np.random.RandomState
 
 
 class Unsteady(Unsupported):
@@ -43,15 +45,15 @@ def steady_witness(
 
     def watched() -> tuple[Witness, bool]:
         """Also whether it drew a number, since a rare draw may show in no result."""
-        before = _generator_states(models)
+        before = _numpy_states(models)
         try:
-            with uncompiled(), _Calls() as calls:
+            with uncompiled(), _Calls() as calls, _python_draws() as draws:
                 result = run()
         except Exception as error:  # it may still run as it is
             if must_surface(error):
                 raise
             raise Unsteady(first_line(error)) from error
-        return Witness(result, repr(calls.seen)), _generator_states(models) != before
+        return Witness(result, repr(calls.seen)), bool(draws) or _numpy_states(models) != before
 
     first, has_drawn = watched()
     if earlier and first.repeats(earlier) and not has_drawn:
@@ -79,7 +81,23 @@ def _differ(first: Tensor, second: Tensor) -> bool:
     return bool((first - second).norm() > _TOLERANCE * first.norm())
 
 
-def _generator_states(models: Sequence[nn.Module]) -> bytes:
-    """Not PyTorch's, whose draws a trace refuses."""
+@contextmanager
+def _python_draws() -> Iterator[list[object]]:
+    """This thread's. The generator's state would show a Dask worker's other threads too."""
+    draws, profiler = list[object](), sys.getprofile()
+
+    def watch(_: object, event: str, function: object) -> None:
+        if event == "c_call" and isinstance(getattr(function, "__self__", None), random.Random):
+            draws.append(function)
+
+    sys.setprofile(watch)
+    try:
+        yield draws
+    finally:
+        sys.setprofile(profiler)
+
+
+def _numpy_states(models: Sequence[nn.Module]) -> bytes:
+    """PyTorch's draws need no watching, since a trace refuses them."""
     held = [each for each in held_by(*models) if type(each) in _GENERATORS]
-    return pickle.dumps((random.getstate(), np.random.get_state(legacy=False), held))
+    return pickle.dumps((np.random.get_state(legacy=False), held))
