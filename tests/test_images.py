@@ -141,7 +141,7 @@ def test_size_and_pixels_follow_each_orientation(tmp_path, orientation, suffix):
 
 
 def test_a_mistyped_tag_is_no_obstacle(tmp_path):
-    tags = struct.pack("<HHHIIHHI4s", 2, 274, 3, 1, 6, 282, 2, 3, b"72")  # a resolution as text
+    tags = struct.pack("<HHHIIHHI8s", 2, 274, 3, 1, 6, 282, 2, 3, b"72")  # a resolution as text
     Image.new("RGB", (3, 2)).save(tmp_path / "a.jpg", exif=b"Exif\0\0II*\0\x08\0\0\0" + tags)
 
     assert read_image(tmp_path / "a.jpg").shape == (3, 3, 2)

@@ -150,11 +150,11 @@ class Varying(nn.Module):
         return x * self.draw(self)
 
 
-ODDS = torch.tensor([1, 1e-9])
+ODDS, OUTSIDE = torch.tensor([1, 1e-9]), random.Random(0)
 VARIATIONS = {
     "Python's": lambda _: random.uniform(0.9, 1.1),
     "rare, of Python's": lambda _: 1.0 + (random.random() < 1e-9),
-    "rare, of a closure's": lambda _, own=random.Random(0): 1.0 + (own.uniform(0, 1) < 1e-9),
+    "rare, of one outside": lambda _: 1.0 + (OUTSIDE.uniform(0, 1) < 1e-9),
     "rare, of NumPy's": lambda _: 1.0 + (np.random.rand() < 1e-9),
     "rare, of its own": lambda self: 1.0 + (self.generator.random() < 1e-9),
     "rare, of PyTorch's": lambda _: 1.0 + bool(torch.rand(()) < 1e-9),
