@@ -65,7 +65,7 @@ PATHS = {
         ),
         Path("int8-backward", torch.float32, 0.9, "fused", integer_backward=True),
         Path(
-            "int8-late", torch.float32, 0.75, "int8-backward",
+            "int8-late", torch.float32, 0.81, "int8-backward",
             integer_forward=True, integer_backward=True, float_share=0.3,
         ),
         Path(
