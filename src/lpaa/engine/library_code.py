@@ -32,11 +32,15 @@ def are_built_in(parts: Iterable[object]) -> bool:
 
 def holds_closures(model: nn.Module) -> bool:
     """Hooks or attributes that may know it, or be known, by other ways than their arguments."""
-    modules = list(model.modules())
-    hooks = (hook for each in modules for registry in hooks_of(each) for hook in registry.values())
-    functions = *hooks, *(f for f in held_by(model) if callable(f) and not isinstance(f, nn.Module))
-    own = set(map(id, modules))
-    return not all(_is_plain(each) or _is_usual_method(each, own) for each in functions)
+    own = set(map(id, model.modules()))
+    return not all(_is_plain(each) or _is_usual_method(each, own) for each in functions_in(model))
+
+
+def functions_in(model: nn.Module) -> list[object]:
+    """What it holds that can be called, other than modules, and then its hooks."""
+    held = [each for each in held_by(model) if callable(each) and not isinstance(each, nn.Module)]
+    registries = (registry for module in model.modules() for registry in hooks_of(module))
+    return held + [hook for registry in registries for hook in registry.values()]
 
 
 def _holds_code(module: nn.Module) -> bool:

@@ -11,7 +11,7 @@ import numpy as np
 from torch import Tensor, nn
 
 from lpaa.engine.callers_model import held_by, tensors_hash
-from lpaa.engine.library_code import hooks_of, is_users_function
+from lpaa.engine.library_code import functions_in, is_users_function
 from lpaa.errors import InputError
 from lpaa.models.classifier import Classifier, name_of
 from lpaa.models.exported import Exported
@@ -58,8 +58,7 @@ def _code_hash(network: nn.Module, file_hash: str | None) -> str:
         facts += [type(module).__name__, tensors_hash(*unsaved, *settings.values())]
         facts += [(name, value) for name, value in settings.items() if _is_plain(value)]
         facts += module.nodes if isinstance(module, Exported) else []
-    hooks = (hook for m in network.modules() for each in hooks_of(m) for hook in each.values())
-    facts += map(_function_facts, filter(is_users_function, (*held_by(network), *hooks)))
+    facts += map(_function_facts, filter(is_users_function, functions_in(network)))
     if not _weights_of(network):
         facts += [tensors_hash(each) for each in network.buffers()]
     return hashlib.sha256(repr(facts).encode()).hexdigest()
