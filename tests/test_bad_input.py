@@ -1,6 +1,6 @@
 import pytest
 import torch
-from helpers import small_batch, small_net
+from helpers import EPS, gradient, small_batch, small_net
 from torch import nn
 
 import lpaa
@@ -86,3 +86,66 @@ def test_a_random_start_hides_no_zero_gradient_and_a_rule_no_nan():
         lpaa.PGD()(model, X, Y)
     with pytest.raises(lpaa.InputError, match="a step that is not finite"):
         lpaa.get_attack(Scaled())(model, X, Y)
+
+
+def own(kind, call, **members):
+    return type("Mine", (kind,), {"__call__": lambda self, *given: call(*given), **members})()
+
+
+CHANGED_BY = {
+    "filter": lambda change: own(lpaa.Filter, change),
+    "estimator": lambda change: own(
+        lpaa.Estimator, lambda step: change(step.mean_gradient(step.attack.sampler))
+    ),
+    "rule": lambda change: own(lpaa.Rule, lambda _, direction: change(direction).sign()),
+    "view": lambda change: own(lpaa.View, lambda points, _: change(points)),
+    "sampler": lambda change: own(lpaa.Sampler, lambda rows: change(rows.images + rows.delta)),
+    "init": lambda change: own(lpaa.Init, lambda _, chunk: lpaa.Start(change(chunk.images * 0))),
+}
+
+
+@pytest.mark.parametrize("slot", ["filter", "estimator", "rule"])
+@pytest.mark.parametrize("change", [lambda d: d[0], lambda d: d[:1], lambda d: d[..., 1:]])
+def test_one_images_direction_is_not_given_to_the_others(slot, change):
+    with pytest.raises(lpaa.InputError, match="Mine must give one result per image"):
+        lpaa.get_attack(CHANGED_BY[slot](change))(small_net(), X, Y)
+
+
+@pytest.mark.parametrize("slot", [slot for slot in CHANGED_BY if slot != "rule"])
+def test_a_part_must_give_a_tensor(slot):
+    with pytest.raises(lpaa.InputError, match="Mine must give a tensor; got ndarray"):
+        lpaa.get_attack(CHANGED_BY[slot](lambda d: d.detach().numpy()))(small_net(), X, Y)
+
+
+@pytest.mark.parametrize("slot", CHANGED_BY)
+def test_a_part_may_work_in_another_dtype(slot):
+    model, x = small_net(dtype=torch.float32), X.float()
+    attack = lpaa.get_attack(CHANGED_BY[slot](torch.Tensor.double), steps=1)
+
+    assert torch.equal(attack(model, x, Y), lpaa.FGSM()(model, x, Y))
+
+
+def test_a_direction_may_be_grey_and_a_start_shared():
+    grey = lpaa.get_attack(CHANGED_BY["filter"](lambda d: d.mean(1, keepdim=True)), steps=1)
+    shared = own(lpaa.Init, lambda *_: lpaa.Start(momentum=torch.full(X.shape[1:], 1e9)))
+    middle = X / 2 + 0.25
+
+    signs = gradient(small_net(), middle, Y).mean(1, keepdim=True).sign()
+    assert torch.allclose(grey(small_net(), middle, Y), middle + EPS * signs)
+    assert torch.allclose(lpaa.Attack(init=shared)(small_net(), middle, Y), middle + EPS)
+
+
+@pytest.mark.parametrize(
+    ("parts", "message"),
+    [
+        ({"sampler": lpaa.LPA}, "sampler takes an instance of lpaa.Sampler"),
+        ({"filters": (abs,)}, "filters takes an instance of lpaa.Filter"),
+        ({"views": own(lpaa.View, None)}, "views must be a tuple"),
+        ({"sampler": own(lpaa.Sampler, None, n=0)}, "Mine's n must be a whole number"),
+        ({"views": (own(lpaa.View, None, copies=2.0),)}, "Mine's copies must be a whole number"),
+        ({"init": own(lpaa.Init, lambda _, chunk: chunk.images)}, "Mine must give an lpaa.Start"),
+    ],
+)
+def test_a_misplaced_part_is_named(parts, message):
+    with pytest.raises(lpaa.InputError, match=message):
+        lpaa.Attack(**parts)(small_net(), X, Y)

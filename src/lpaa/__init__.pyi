@@ -8,6 +8,7 @@ from .attacks.inits import LPAPI as LPAPI
 from .attacks.inits import PI as PI
 from .attacks.inits import Init as Init
 from .attacks.inits import RandomInit as RandomInit
+from .attacks.loop import Start as Start
 from .attacks.objectives import Objective as Objective
 from .attacks.pool import Pool as Pool
 from .attacks.recipes import ANDA as ANDA

@@ -15,9 +15,9 @@ from lpaa.attacks.filters import Filter
 from lpaa.attacks.inits import PI, Init, Zero
 from lpaa.attacks.inputs import Ids, Labels, check_budget, check_images, checked_ids, checked_labels
 from lpaa.attacks.keys import Keys
-from lpaa.attacks.loop import Chunk, ascend
+from lpaa.attacks.loop import Chunk, ascend, start_from
 from lpaa.attacks.objectives import Objective
-from lpaa.attacks.part import Part
+from lpaa.attacks.part import Part, require_parts
 from lpaa.attacks.pool import Partners, Pool
 from lpaa.attacks.rules import Momentum, Rule
 from lpaa.attacks.samplers import LPA, Point, Sampler
@@ -85,6 +85,18 @@ class Attack:
             object.__setattr__(self, "pool", Pool(self.pool))
         if not isinstance(self.pool, Pool | None):
             raise InputError(f"pool must be a tensor or an lpaa.Pool; got {self.pool!r:.60}.")
+        self._check_parts()
+
+    def _check_parts(self) -> None:
+        require_parts("sampler", [self.sampler], Sampler)
+        require_parts("views", self.views, View)
+        require_parts("estimator", [self.estimator], Estimator)
+        require_parts("filters", self.filters, Filter)
+        require_parts("rule", [self.rule], Rule)
+        require_parts("init", [self.init], Init)
+        require_count(f"{type(self.sampler).__name__}'s n", self.sampler.n)
+        for view in self.views:
+            require_count(f"{type(view).__name__}'s copies", view.copies)
         for part in self.parts:
             part.check(self)
 
@@ -235,7 +247,8 @@ class Attack:
 
         def climb(images: slice) -> tuple[Tensor, Tensor, Tensor]:
             some = chunk[images]
-            state = ascend(self, some, start := self.init(self, some), "attack")
+            start = start_from(self.init, self.init(self, some), some.images)
+            state = ascend(self, some, start, "attack")
             first = torch.zeros_like(state.delta) if start.delta is None else start.delta
             return state.delta, state.momentum, first
 

@@ -9,9 +9,11 @@ from torch import Tensor
 
 from lpaa.attacks.budget import BUDGETS, LInf
 from lpaa.attacks.keys import Keys
+from lpaa.attacks.part import Part, per_image
 from lpaa.attacks.pool import Partners
 from lpaa.attacks.step import Step
 from lpaa.engine.engine import Engine
+from lpaa.errors import InputError
 
 if TYPE_CHECKING:
     from lpaa.attacks.attack import Attack
@@ -47,6 +49,16 @@ class Start:
     """Where the first step probes instead of `delta`. The step still moves from `delta`."""
 
 
+def start_from(init: Part, start: object, images: Tensor) -> Start:
+    """What an init returned, with a tensor for each image."""
+    if not isinstance(start, Start):
+        raise InputError(
+            f"{type(init).__name__} must give an lpaa.Start; got {type(start).__name__}."
+        )
+    given = {name: each for name, each in vars(start).items() if each is not None}
+    return Start(**{name: per_image(init, given[name], images, may_share=True) for name in given})
+
+
 @dataclass
 class State:
     """All that passes from step to step. Tensors are (B, C, H, W)."""
@@ -68,11 +80,11 @@ def ascend(attack: "Attack", chunk: Chunk, start: Start, phase: str) -> State:
     for index in range(attack.steps):
         centre = start.prior if index == 0 and start.prior is not None else state.delta
         step = Step(attack, chunk, state, centre, chunk.keys.at(phase, index))
-        state.direction = attack.estimator(step)
+        state.direction = per_image(attack.estimator, attack.estimator(step), chunk.images)
         with chunk.engine.arithmetic():
             for smooth in attack.filters:
-                state.direction = smooth(state.direction)
-        move = attack.rule(state, state.direction)
+                state.direction = per_image(smooth, smooth(state.direction), chunk.images)
+        move = per_image(attack.rule, attack.rule(state, state.direction), chunk.images)
         state.delta = project(attack, chunk, state.delta.add(move, alpha=attack.step_size))
     return state
 

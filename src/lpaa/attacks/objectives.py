@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from lpaa.attacks.derivatives import Derivative
+from lpaa.attacks.part import require_parts
 from lpaa.engine.outputs import logits_of
 from lpaa.errors import InputError, require_choice, require_number, require_switch
 
@@ -34,6 +35,7 @@ class Objective:
         require_switch("targeted", self.targeted)
         require_choice("loss", self.loss, ("cross-entropy", "logit", "margin"))
         require_choice("ensemble", self.ensemble, ("logits", "loss"))
+        require_parts("derivatives", self.derivatives, Derivative)
         if self.weights is not None:
             if not isinstance(self.weights, list | tuple):
                 raise InputError("weights are one number per surrogate, such as 0.7,0.3.")

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from lpaa.attacks.keys import Keys, sent_to
+from lpaa.attacks.part import tensor_from
 from lpaa.engine.blocks import Block
 from lpaa.engine.surrogate import Evaluation
 from lpaa.errors import InputError
@@ -57,7 +58,8 @@ class Step:
 
         def evaluated(block: Block) -> tuple[slice, Tensor]:
             rows = self._rows(sampler, block)
-            gradient = sampler.pull_back(rows, (gradient_at or Rows.gradient)(rows, sampler(rows)))
+            points = tensor_from(sampler, sampler(rows), self.delta)
+            gradient = sampler.pull_back(rows, (gradient_at or Rows.gradient)(rows, points))
             # A CPU adds row by row, so that an image's sum does not depend on the blocks.
             by_rows = gradient.is_cpu or len(gradient) == 1
             return rows.index, gradient if by_rows else gradient.sum(0, keepdim=True)
@@ -148,7 +150,7 @@ class Rows:
         for position, view in enumerate(attack.views):
             numbers, copy = np.divmod(numbers, view.copies)
             draw = Draw(keys.at(position), probe.at(position), copy, self._image_numbers, self.step)
-            shape, points = points.shape, view(points, draw)
+            shape, points = points.shape, tensor_from(view, view(points, draw), points)
             if points.shape != shape or not points.requires_grad:
                 raise InputError(
                     f"The view {type(view).__name__} must return its points' shape, "
