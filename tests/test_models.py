@@ -1,6 +1,7 @@
 """Every form of MODEL gives what its own library gives."""
 
 import argparse
+import copy
 import io
 import json
 import pickle
@@ -126,6 +127,29 @@ def test_a_function_gets_unit_images_unless_told_otherwise(work):
     assert_close(lpaa.load_model("m.py:build")(X), X.flatten(1))
     stated = lpaa.load_model("m.py:build,mean=0.5,std=1/255,bgr=true,background=true")
     assert_close(stated(X), ((X[:, [2, 1, 0]] - 0.5) * 255).flatten(1)[:, 1:])
+
+
+def test_a_functions_half_model_runs_in_float32_whatever_its_code_says(work):
+    (work / "m.py").write_text(
+        "import torch\n"
+        "class Half(torch.nn.Sequential):\n"
+        "    def forward(self, x):\n"
+        "        return super().forward(x.half())\n"
+        "def build():\n"
+        "    return Half(*torch.load('net.pt', weights_only=False)).half()"
+    )
+    torch.save(net(), work / "net.pt")
+    model, wide = lpaa.load_model("m.py:build"), net().half().float()
+
+    assert_close(model(X), wide(X))
+    for precision in ("fp32", "fused"):
+        run = lpaa.FGSM().run(model, X, Y, precision=precision)
+        assert_close(run.images, lpaa.FGSM()(wide, X, Y))
+        assert run.precision == precision
+    emptied = copy.deepcopy(model)
+    for weight in emptied.parameters():
+        weight.zero_()
+    assert not emptied(X).any()
 
 
 def test_nothing_is_normalised_twice():
