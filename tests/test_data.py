@@ -95,9 +95,28 @@ def test_saving_rounds_and_then_holds_the_budget():
 def test_a_stray_quote_never_swallows_the_rows_below(tmp_path, last):
     text = f'filename,label,note\na.png,1,"blurry\nb.png,0,y\nc.png,2,{last}\n'
 
-    with pytest.raises(lpaa.InputError, match="close the quote before 'blurry'"):
+    with pytest.raises(lpaa.InputError, match="line 2: a quote takes in the rows below it"):
         load(tmp_path, text)
     assert load(tmp_path, 'filename,label,note\na.png,1,"two\nlines"\nb.png,0,').ids == ["a", "b"]
+
+
+@pytest.mark.parametrize(
+    "notes", [('"big tv', "", 'screen 24"'), ("blurry", '"', '"'), ("", '"', "")]
+)
+def test_stray_quotes_that_pair_up_swallow_no_row(tmp_path, notes):
+    text = "filename,label,note\na.png,1,{}\nb.png,0,{}\nc.png,2,{}\n".format(*notes)
+
+    with pytest.raises(lpaa.InputError, match="a quote takes in the rows below it"):
+        load(tmp_path, text)
+
+
+@pytest.mark.parametrize(
+    "notes", [('"two\nlines"', '"Tom" the cat'), ('"blurry,\nsmall, dark, far"', "")]
+)
+def test_a_note_may_have_several_lines(tmp_path, notes):
+    text = "filename,label,note\na.png,1,{}\nb.png,0,{}\n".format(*notes)
+
+    assert load(tmp_path, text).ids == ["a", "b"]
 
 
 def test_a_label_beside_a_true_label_is_ambiguous(tmp_path):

@@ -151,7 +151,19 @@ def test_a_deep_tiff_is_read_by_its_tags_or_refused(tmp_path):
     levels = np.array([[0, 51 * 257]], np.uint16)
     Image.fromarray(levels).save(tmp_path / "white.tif", tiffinfo={262: 0})
     Image.fromarray(levels.astype(np.int32)).save(tmp_path / "signed.tif")
+    Image.new("L", (2, 1)).save(tmp_path / "bytes.tif", tiffinfo={339: 2})
 
     assert read_image(tmp_path / "white.tif")[0].tolist() == [[255, 204]]
-    with pytest.raises(lpaa.InputError, match="range is not known"):
-        check_image(tmp_path / "signed.tif")
+    for name in ("signed.tif", "bytes.tif"):
+        with pytest.raises(lpaa.InputError, match="range is not known"):
+            check_image(tmp_path / name)
+
+
+@pytest.mark.parametrize("suffix", ["png", "webp"])
+@pytest.mark.parametrize("exif", [b"Exif\0\0garbage here", b"Exif\0\0II*\0"])
+def test_damaged_exif_does_not_keep_an_image_from_being_read(tmp_path, suffix, exif):
+    path = tmp_path / f"a.{suffix}"
+    Image.new("RGB", (3, 2), (9, 8, 7)).save(path, exif=exif, lossless=True)
+
+    assert image_size(path) == (2, 3)
+    assert read_image(path)[:, 1, 2].tolist() == [9, 8, 7]

@@ -1,6 +1,7 @@
 """Image files to 8-bit tensors, and back."""
 
 import io
+import struct
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -9,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import torch
 from PIL import ExifTags, Image, ImageOps
-from PIL.TiffImagePlugin import PHOTOMETRIC_INTERPRETATION
+from PIL.TiffImagePlugin import PHOTOMETRIC_INTERPRETATION, SAMPLEFORMAT
 from torch import Tensor
 
 from lpaa.errors import InputError, first_line, require_choice
@@ -36,7 +37,7 @@ def _opened(path: Path) -> Iterator[Image.Image]:
                 raise ValueError(too_large)
             if image.mode == "F":
                 raise ValueError("its pixels are floats, whose range is not known")
-            if (image.format, image.mode) == ("TIFF", "I"):
+            if image.format == "TIFF" and (image.mode == "I" or _is_signed(image)):
                 raise ValueError("its pixels are signed or of 32 bits, so their range is not known")
             yield image
     except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
@@ -46,17 +47,25 @@ def _opened(path: Path) -> Iterator[Image.Image]:
         ) from error
 
 
+def _is_signed(tiff: Image.Image) -> bool:
+    return 2 in getattr(tiff, "tag_v2", {}).get(SAMPLEFORMAT, ())
+
+
 def image_size(path: Path) -> tuple[int, int]:
     """Its upright height and width."""
     with _opened(path) as image:
-        # A PNG's own `getexif` would decode the pixels, in case the tag comes after them.
-        is_on_its_side = _orientation(image, Image.Image.getexif(image)) in (5, 6, 7, 8)
+        is_on_its_side = _orientation(image) in (5, 6, 7, 8)
         return image.size if is_on_its_side else image.size[::-1]
 
 
-def _orientation(image: Image.Image, exif: Image.Exif) -> int:
-    """Pillow turns a TIFF by itself."""
-    return 1 if image.format == "TIFF" else exif.get(ExifTags.Base.Orientation, 1)
+def _orientation(image: Image.Image) -> int:
+    if image.format == "TIFF":  # Pillow turns it by itself
+        return 1
+    try:
+        # A PNG's own `getexif` would decode the pixels, in case the tag comes after them.
+        return Image.Image.getexif(image).get(ExifTags.Base.Orientation, 1)
+    except (SyntaxError, struct.error):  # Pillow passes over a JPEG's damaged tags too
+        return 1
 
 
 def check_image(path: Path) -> None:
@@ -86,8 +95,9 @@ class Reader:
 
     def __call__(self, path: Path) -> Tensor:
         with _opened(path) as image:
+            image.load()  # a PNG's tags may follow its pixels
             # Not `exif_transpose`, which writes all the tags again, and fails on a mistyped one.
-            turn = _TURNS.get(_orientation(image, image.getexif()))
+            turn = _TURNS.get(_orientation(image))
             if image.mode.startswith("I"):
                 image = _in_8_bits(image)
             if turn is not None:

@@ -4,9 +4,11 @@ import csv
 import io
 import re
 from collections.abc import Callable, Iterator
+from functools import cache
 from itertools import islice
 from pathlib import Path
 
+from lpaa.data.listing import is_image
 from lpaa.errors import InputError
 
 Row = tuple[int, list[str]]
@@ -35,31 +37,49 @@ def rows_from(text: str, is_first: Callable[[list[str]], bool], path: Path) -> l
         try:
             first = next((row for row in islice(rows, _MOST_TITLE_ROWS) if is_first(row[1])), None)
             if first:
-                return _with_closed_quotes([first, *rows], text, delimiter, path)
+                _require_closed_quotes(text, delimiter, path)
+                return [first, *rows]
         except csv.Error as error:
             raise InputError(f"{path} is not valid CSV: {error}. Check its quotes.") from None
     return None
 
 
-def _with_closed_quotes(rows: list[Row], text: str, delimiter: str, path: Path) -> list[Row]:
-    """A stray quote would make one cell of the rows below it."""
-    if '"' in text and (long := next((c for _, row in rows for c in row if "\n" in c), None)):
-        try:
-            list(_filled_rows(text, delimiter, strict=True))
-        except csv.Error:
-            start = long.partition("\n")[0]
-            raise InputError(f"In {path}, close the quote before {start!r:.40}.") from None
-    return rows
+def _require_closed_quotes(text: str, delimiter: str, path: Path) -> None:
+    """A stray quote would make one cell of the rows below it, down to the next stray one."""
+    if '"' not in text:
+        return
+    is_valid, number = cache(lambda: _is_valid(text, delimiter)), 1
+    for last, row in _rows(text, delimiter):
+        for cell in filter(lambda cell: "\n" in cell, row):
+            below = [line.split(delimiter) for line in cell.split("\n")[1:] if delimiter in line]
+            cells = [each.strip() for line in below for each in line]
+            if cells and (any(c.isdigit() or is_image(c) for c in cells) or not is_valid()):
+                raise InputError(
+                    f"{path}, line {number}: a quote takes in the rows below it. "
+                    "Close it, or remove it."
+                )
+        number = last + 1
+
+
+def _is_valid(text: str, delimiter: str) -> bool:
+    try:
+        list(_rows(text, delimiter, strict=True))
+    except csv.Error:
+        return False
+    return True
 
 
 def column_name(cell: str) -> str:
     return re.sub(r"[\W_]", "", cell.lower())
 
 
-def _filled_rows(text: str, delimiter: str, *, strict: bool = False) -> Iterator[Row]:
+def _rows(text: str, delimiter: str, *, strict: bool = False) -> Iterator[Row]:
     lines = io.StringIO(text)
     reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=strict)
-    for row in reader:
-        cells = [cell.strip() for cell in row]
-        if any(cells):
-            yield reader.line_num, cells
+    return ((reader.line_num, row) for row in reader)
+
+
+def _filled_rows(text: str, delimiter: str) -> Iterator[Row]:
+    for number, row in _rows(text, delimiter):
+        if any(cells := [cell.strip() for cell in row]):
+            yield number, cells
