@@ -1,6 +1,7 @@
 """Models with hooks, patches, settings and draws of a user's own."""
 
 import random
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from dataclasses import dataclass
@@ -189,6 +190,28 @@ def test_another_threads_draws_cost_no_path():
         )
 
         assert lpaa.MIFGSM().run(model, X, Y, precision="fused").precision == "fused"
+
+
+def paths_of_a_steady_and_a_random_model():
+    models = (
+        nn.Sequential(net(), Varying(d)) for d in (lambda _: 1, VARIATIONS["rare, of Python's"])
+    )
+    return [lpaa.FGSM().run(model, X, Y, precision="fused").precision for model in models]
+
+
+def test_a_profiler_changes_no_path_and_keeps_running():
+    with torch.profiler.profile(with_stack=True):
+        profiler = sys.getprofile()
+        assert paths_of_a_steady_and_a_random_model() == ["fused", "fp32"]
+        assert sys.getprofile() is profiler
+
+
+def test_a_debuggers_prompt_changes_no_path():
+    found, tracer = [], sys.gettrace()
+    sys.settrace(lambda *_: found.extend(paths_of_a_steady_and_a_random_model()))
+    (lambda: sys.settrace(tracer))()
+
+    assert found == ["fused", "fp32"]
 
 
 def test_a_librarys_model_needs_no_gradient_to_show_that_it_is_unchanged(monkeypatch):
@@ -534,8 +557,51 @@ class Configured(Around):
         return super().train(mode)
 
 
+class Flagged(Configured):
+    def __init__(self):
+        super().__init__()
+        self.settings = type("Settings", (), {"gain": 3})()
+
+
+class Listing(Around):
+    def __init__(self):
+        super().__init__(lambda self, x: self.net(x) + self.others[0].training * x[:, 0, 0, :1])
+        self.others = [nn.Identity()]
+
+    def train(self, mode=True):
+        self.others[0].train(mode)
+        return super().train(mode)
+
+
+class Doubling(Around):
+    def eval(self):
+        self.net[0].weight.data *= 2
+        return super().eval()
+
+
+@pytest.mark.parametrize("make", [Doubling, lambda: nn.Sequential(OwnEval())])
+def test_a_model_in_eval_mode_is_attacked_and_scored_as_it_is(make):
+    model = make().eval()
+
+    assert_close(engine_for(model).evaluate(X, Y).gradient, gradient(model, X, Y))
+    assert_close(logits_for(model, (255 * X).byte()), model((255 * X).byte() / 255))
+
+
+@pytest.mark.parametrize("is_training", [False, True])
+def test_batch_norm_that_a_models_switch_keeps_on_is_refused(is_training):
+    class Adapting(nn.Sequential):
+        def train(self, mode=True):
+            super().train(mode)[0].train()
+            return self
+
+    with pytest.raises(lpaa.InputError, match="each batch's own statistics"):
+        lpaa.FGSM()(Adapting(nn.BatchNorm2d(3), net()).train(is_training), X, Y)
+
+
 @pytest.mark.parametrize("is_hooked", [False, True])
-@pytest.mark.parametrize("kind", [ReturnsNothing, ReturnsItsNet, Merging, Configured, OwnEval])
+@pytest.mark.parametrize(
+    "kind", [ReturnsNothing, ReturnsItsNet, Merging, Configured, Flagged, OwnEval, Listing]
+)
 def test_a_models_own_switch_is_used_and_leaves_nothing_behind(kind, is_hooked):
     model, switched = kind(), kind()
     switched.eval()

@@ -30,11 +30,22 @@ def held_by(*models: nn.Module) -> Iterator[Any]:
         yield from (level := [inner for each in level for inner in _contents(each)])
 
 
+def listed_networks(model: nn.Module) -> list[nn.Module]:
+    """Those that it keeps in a plain list or the like, where PyTorch does not find them."""
+    own = set(map(id, model.modules()))
+    return [each for each in held_by(model) if isinstance(each, nn.Module) and id(each) not in own]
+
+
 def _contents(holder: object) -> Iterable[Any]:
     if isinstance(holder, list | tuple | dict):
         return holder.values() if isinstance(holder, dict) else holder
+    return state_of(holder).values()
+
+
+def state_of(holder: object) -> dict[str, Any]:
+    """An object's attributes, unless it is code."""
     is_code = callable(holder) or isinstance(holder, ModuleType)
-    return () if is_code else getattr(holder, "__dict__", {}).values()
+    return {} if is_code else getattr(holder, "__dict__", {})
 
 
 def tensors_hash(*tensors: object) -> str:

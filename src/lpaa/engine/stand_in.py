@@ -13,10 +13,17 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lpaa.engine.callers_model import REGISTRIES, borrowed, own_attributes, tensors_of
+from lpaa.engine.callers_model import (
+    REGISTRIES,
+    borrowed,
+    listed_networks,
+    own_attributes,
+    state_of,
+    tensors_of,
+)
 from lpaa.engine.halves import recast_halves
 from lpaa.engine.library_code import holds_closures, is_library_code
-from lpaa.engine.switches import has_own_switch, switch_to_eval
+from lpaa.engine.switches import needs_own_switch, switch_to_eval
 
 _swapping = threading.RLock()  # or one thread could put back another's attributes for good
 
@@ -38,14 +45,26 @@ class StandIn:
             copies = _frozen_tensors(model, dtype, shares=is_trusted)
             if is_trusted or not holds_closures(model):
                 self.model = copy.deepcopy(model, copies | _empty_registries(model))
-        lent = list(model.modules()) if self.model is model else []
+        networks = [model, *listed_networks(model)] if self.model is model else []
+        lent = [each for network in networks for each in network.modules()]
         self._attributes = {each: _attributes_with(each, copies) for each in lent}
         containers = (each for module in lent for each in _containers_of(module))
         self._contents = {id(each): (each, each.copy()) for each in containers}
-        with self.held():
+        with self._taking_over_changes(lent), self.held():
             switch_to_eval(self.model)
             if dtype and copies and not is_trusted:
                 recast_halves(self.model, own_dtypes, dtype)
+
+    @contextmanager
+    def _taking_over_changes(self, modules: Iterable[nn.Module]) -> Iterator[None]:
+        """A switch may set flags in any object. Only those are swapped, as others may be in use."""
+        held = (state_of(each) for module in modules for each in own_attributes(module))
+        states = [(state, state.copy()) for state in held]
+        yield
+        for state, before in states:
+            if any(state.get(name) is not before.get(name) for name in state | before):
+                self._contents[id(state)] = state, state.copy()
+                _fill(state, before)
 
     @contextmanager
     def held(self) -> Iterator[nn.Module]:
@@ -68,7 +87,8 @@ def all_held(stand_ins: Sequence[StandIn]) -> Iterator[list[nn.Module]]:
 
 def in_eval_mode(model: nn.Module) -> AbstractContextManager[nn.Module]:
     """For a forward pass. A switch of its own may do anything, even merge weights."""
-    is_switched = any(each.training and has_own_switch(each) for each in model.modules())
+    modules = list(model.modules())
+    is_switched = any(each.training for each in modules) and any(map(needs_own_switch, modules))
     return StandIn(model).held() if is_switched else borrowed(model)
 
 

@@ -21,6 +21,7 @@ from lpaa.errors import first_line
 
 _TOLERANCE = 0.005  # of a result's length, since a GPU adds in no fixed order
 _GENERATORS = np.random.Generator, np.random.RandomState
+_UNUSED = random.Random(0)
 
 
 class Unsteady(Unsupported):
@@ -84,17 +85,25 @@ def _differ(first: Tensor, second: Tensor) -> bool:
 @contextmanager
 def _python_draws() -> Iterator[list[object]]:
     """This thread's. The generator's state would show a Dask worker's other threads too."""
-    draws, profiler = list[object](), sys.getprofile()
+    draws, state = list[object](), random.getstate()
 
     def watch(_: object, event: str, function: object) -> None:
         if event == "c_call" and isinstance(getattr(function, "__self__", None), random.Random):
             draws.append(function)
 
-    sys.setprofile(watch)
+    is_free = sys.getprofile() is None  # a profiler could not be put back
     try:
+        if is_free:
+            sys.setprofile(watch)
+        _UNUSED.random()  # at a debugger's prompt, nothing is seen
+        is_seen = bool(draws)
+        draws.clear()
         yield draws
     finally:
-        sys.setprofile(profiler)
+        if is_free:
+            sys.setprofile(None)
+    if not is_seen and random.getstate() != state:
+        draws.append(random)
 
 
 def _numpy_states(models: Sequence[nn.Module]) -> bytes:

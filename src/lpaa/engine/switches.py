@@ -9,18 +9,23 @@ from lpaa.engine.state import must_surface
 _MAY_STAY_ON = nn.modules.dropout._DropoutNd, nn.modules.batchnorm._BatchNorm
 
 
-def has_own_switch(module: nn.Module) -> bool:
+def needs_own_switch(module: nn.Module) -> bool:
+    """One that is all in eval mode already runs as its user left it."""
+    return _has_own_switch(module) and any(each.training for each in module.modules())
+
+
+def _has_own_switch(module: nn.Module) -> bool:
     train, evaluate = (getattr(each, "__func__", None) for each in (module.train, module.eval))
     return train is not nn.Module.train or evaluate is not nn.Module.eval
 
 
 def switch_to_eval(module: nn.Module) -> None:
     """A wrapper's `eval` would not reach its network's own."""
-    if not has_own_switch(module):
+    if not _has_own_switch(module):
         module.training = False
         for child in module.children():
             switch_to_eval(child)
-    elif not _obeys(module):
+    elif needs_own_switch(module) and not _obeys(module):
         for each in module.modules():
             each.training = False
 
