@@ -105,7 +105,7 @@ def outside_model(name: str, data: Dataset, model: nn.Module, device: torch.devi
     attack = _shortened(name, data[-8:].images())
     if name == "ops":  # its centre and its update would weigh ten times their due
         attack = lpaa.OPS(steps=1)
-    chunk = paths.chunk_size(device, torch.Size((3, 224, 224)))
+    chunk = paths.chunk_size(device, torch.Size((3, 224, 224)), core_rows=2)
     images, labels = data[:chunk].images().to(device), data[:chunk].labels.to(device)
     attack(model, images, labels)
     repeats = math.ceil(128 / attack.cost)

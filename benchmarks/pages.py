@@ -63,7 +63,7 @@ def _speed(section: Section) -> str:
         rows.append([
             model + " (random weights)" * result["random_weights"], f"`{result['path']}`",
             _short(own), *(f"{_short(ms[key])} (**{ms[key] / own:.1f}×**)" for key in peers),
-            *(["{0:.1f}–{2:.1f}×".format(*result["ratios"])] if on_cpu else []),
+            *([f"{min(result['ratios']):.1f}–{max(result['ratios']):.1f}×"] if on_cpu else []),
             f"{ms['limit'] / own:.0%}",
             *([f"{ms['plain'] / ms['integer_kernels']:.1f}×"] if on_cpu else []),
             f"{result['outside_model']:.0%}",

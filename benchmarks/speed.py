@@ -31,6 +31,7 @@ OTHER_MODELS = {
 """Common surrogates that have no aim of their own."""
 ALL_MODELS = MODELS | OTHER_MODELS
 _SHORTENED = {"steps": 1, "gmi_steps": 1, "lpapi_steps": 1}
+_ROUNDS = 7
 
 
 def load(name: str, device: torch.device, random_weights: bool) -> nn.Module:
@@ -46,20 +47,19 @@ def measure(name: str, data: Dataset, device: torch.device, random_weights: bool
     model, on_gpu = load(name, device, random_weights), device.type == "cuda"
     images, labels = data[:4].images().to(device), data[:4].labels.to(device)
     attack = lpaa.LPAA() if on_gpu else lpaa.LPAA(**_SHORTENED)
-    first_use = attack if on_gpu else lpaa.LPAA(n=4, **_SHORTENED)
-    precision = first_use.run(model, images, labels).precision
+    precision = attack.run(model, images, labels).precision
 
     # In turns, so that a slow spell of the machine falls on both.
     rounds, gradients = [], len(images) * attack.cost
     with model_clock(device) as in_model:
-        for _ in range(3):
+        for _ in range(_ROUNDS):
             own = seconds(lambda: attack(model, images, labels)) / gradients
             rounds.append((own, peers.plain_loop(model, images, labels)))
         outside = 1 - in_model() / gradients / sum(own for own, _ in rounds)
     rounds.sort(key=lambda pair: pair[1] / pair[0])
     times = {
-        "lpaa": rounds[1][0],
-        "plain": rounds[1][1],
+        "lpaa": rounds[_ROUNDS // 2][0],
+        "plain": rounds[_ROUNDS // 2][1],
         "torchattack": peers.torchattack_mifgsm(model, images, labels),
         "limit": fastest_possible(model, images[0], precision),
     }

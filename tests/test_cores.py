@@ -18,6 +18,7 @@ import lpaa
 from lpaa.engine import paths
 from lpaa.engine.blocks import tapering_blocks
 from lpaa.engine.engine import Engine
+from lpaa.engine.program import Program
 from lpaa.engine.workers import Workers
 
 MODEL = small_net(dtype=torch.float32)
@@ -62,6 +63,22 @@ def test_cores_give_what_one_thread_does(name, evaluating_threads):
     assert apart.gradients_per_image == alone.gradients_per_image
     # A ReLU at its threshold may flip.
     assert (apart.images - alone.images).flatten(1).norm(dim=1).max() < 0.01
+
+
+@pytest.mark.skipif(not paths.is_x86(), reason="integer paths need an x86 CPU")
+@pytest.mark.parametrize("images", [4, 7])
+def test_four_rows_at_once_give_what_two_do(images, monkeypatch):
+    model = nn.Sequential(nn.Conv2d(3, 32, 3), nn.Conv2d(32, 32, 3), nn.Conv2d(32, 3, 1), MODEL)
+    x, y = small_batch(images, X.shape[1:], dtype=torch.float32)
+    attack, sizes, run = lpaa.VMI(steps=2, n=17, norm="l2", eps=1.0), set(), Program.__call__
+    monkeypatch.setattr(Program, "__call__", lambda p, *a: sizes.add(len(a[0])) or run(p, *a))
+
+    in_fours = attack(model, x, y, precision="int8-backward")
+    assert sizes == {4}
+    in_pairs = attack(model, x, y, precision="int8-backward", batch_size=8)
+
+    assert sizes == {2, 4}
+    assert (in_fours - in_pairs).flatten(1).norm(dim=1).max() < 0.01
 
 
 def test_sums_do_not_depend_on_which_core_is_late(monkeypatch):
@@ -176,15 +193,17 @@ def test_workers_can_be_used_after_an_error():
     assert folded == [1, 5, 6]
 
 
-@given(st.integers(1, 9), st.integers(1, 45), st.integers(1, 2), st.integers(1, 8))
+@given(st.integers(1, 9), st.integers(1, 45), st.sampled_from([1, 2, 4]), st.integers(1, 8))
 def test_tapering_blocks_cover_each_row_once_in_order_and_waste_no_call(images, rows, unit, cores):
     done, sizes = np.zeros(images, int), []
     for some, numbers in tapering_blocks(images, rows, unit, cores):
         assert (done[some] == numbers.start).all()
         done[some] = numbers.stop
         sizes.append(len(done[some]) * len(numbers))
+        assert sizes[-1] % unit == 0 or (
+            numbers.stop == rows and some.stop > images - images % unit
+        )
 
     assert (done == rows).all()
-    assert not any(size % unit for size in sizes[:-1])
     assert max(sizes) <= 8
     assert sizes[-1] <= unit

@@ -403,7 +403,29 @@ def test_a_changed_derivative_keeps_the_signs_of_its_faint_parts(precision, monk
 def test_a_chunk_has_two_images_for_each_core_unless_they_are_huge(side, images, monkeypatch):
     monkeypatch.setattr(paths, "worker_count", lambda: 2)
 
-    assert paths.chunk_size(torch.device("cpu"), torch.Size((3, side, side))) == images
+    assert paths.chunk_size(torch.device("cpu"), torch.Size((3, side, side)), 2) == images
+
+
+@pytest.mark.parametrize(
+    ("rows_each", "images", "cores", "side", "batch_size", "rows"),
+    [
+        (1, 3, 2, 224, None, 1),
+        (1, 1000, 2, 224, None, 2),
+        (20, 1, 2, 224, None, 2),
+        (20, 4, 2, 224, None, 4),
+        (20, 1000, 4, 224, 80, 4),
+        (20, 1000, 8, 224, None, 2),
+        (20, 1000, 2, 299, None, 2),
+        (20, 1000, 2, 224, 8, 2),
+    ],
+)
+def test_a_core_takes_four_rows_only_if_they_are_many_and_fit(
+    rows_each, images, cores, side, batch_size, rows, monkeypatch
+):
+    monkeypatch.setattr(paths, "worker_count", lambda: cores)
+    wanted = paths.rows_to_fill_cores(rows_each, images)
+
+    assert paths.rows_that_fit(wanted, torch.Size((3, side, side)), batch_size) == rows
 
 
 def test_portable_kernels_match_too(monkeypatch):

@@ -24,7 +24,7 @@ from lpaa.attacks.samplers import LPA, Point, Sampler
 from lpaa.attacks.views import View
 from lpaa.engine.engine import Engine
 from lpaa.engine.library_code import are_built_in
-from lpaa.engine.paths import are_many
+from lpaa.engine.paths import rows_to_fill_cores
 from lpaa.engine.state import own_autograd_state
 from lpaa.errors import (
     InputError,
@@ -204,7 +204,7 @@ class Attack:
             self.objective,
             images.shape[1:],
             workload=len(images) * self.cost,
-            many=are_many(len(images), self.cost // self.steps),
+            core_rows=rows_to_fill_cores(self.estimator.cost(self), len(images)),
             precision=precision,
             batch_size=batch_size,
         )

@@ -22,6 +22,7 @@ from lpaa.data.files import file_hash, write_atomically
 from lpaa.data.images import Reader, encode_png, image_size, to_levels
 from lpaa.data.run_folder import RunFolder, SavedChunk, SavedImage
 from lpaa.engine.engine import Engine
+from lpaa.engine.paths import rows_to_fill_cores
 from lpaa.errors import InputError
 from lpaa.models.identity import require_same_answers
 from lpaa.models.inspected import Inspected
@@ -40,10 +41,12 @@ def run_engine(
     """The engine for a run of `planned` images, which says what set-up is worth its time."""
     # A model without a size needs a set-up for each shape, which one image must repay.
     shares_set_up = read.size or all(surrogate.size for surrogate in surrogates)
+    # Not by the count of images, so that a trial of a few rounds as the whole run would.
+    core_rows = rows_to_fill_cores(attack.estimator.cost(attack)) if read.size else 1
     return Engine(
         [surrogate.model for surrogate in surrogates], attack.objective, shape,
         workload=attack.cost * (planned if shares_set_up else 1),
-        many=read.size is not None,  # a trial of a few images rounds as the whole run would
+        core_rows=core_rows,
         **options,
     )  # fmt: skip
 

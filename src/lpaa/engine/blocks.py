@@ -19,9 +19,9 @@ def even_blocks(images: int, rows_each: int, limit: int) -> Iterator[Block]:
 def tapering_blocks(images: int, rows_each: int, unit: int, cores: int) -> Iterator[Block]:
     """Large at first, to share the price of each operation, then small, so that cores end together.
 
-    All but the last have whole units, of one or two rows.
+    All but an image's last have whole units, whose size is a power of two.
     """
-    for block in _parts(images, unit):
+    for block in _halving_parts(images, unit):
         done = 0
         while done < rows_each:
             left = (images - block.start) * rows_each - done * len(block)
@@ -32,6 +32,14 @@ def tapering_blocks(images: int, rows_each: int, unit: int, cores: int) -> Itera
 
 def even_size(total: int, limit: int) -> int:
     return math.ceil(total / math.ceil(total / limit))
+
+
+def _halving_parts(total: int, size: int) -> Iterator[range]:
+    first = 0
+    while first < total:
+        while size > total - first:
+            size //= 2
+        yield range(first, first := first + size)
 
 
 def _parts(total: int, size: int) -> Iterator[range]:

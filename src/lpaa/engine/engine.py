@@ -44,7 +44,7 @@ class Engine:
 
     Models that share a size of their own take images of any size, with one set-up.
     `workload` is how many gradients will be asked for, which says what set-up is worth its time.
-    `many` says that rows will come several for each core, so that a core may take them in pairs.
+    `core_rows` is how many rows will come at once for each core of a CPU.
     """
 
     def __init__(
@@ -54,7 +54,7 @@ class Engine:
         shape: torch.Size,
         *,
         workload: int,
-        many: bool = False,
+        core_rows: int = 1,
         precision: str = "auto",
         batch_size: int | None = None,
     ) -> None:
@@ -65,7 +65,7 @@ class Engine:
         self._objective, self._shape = objective, _working_shape(self._models, shape)
         sizes = [shape[1:], *filter(None, map(size_of, self._models))]
         self._largest = torch.Size((shape[0], *max(sizes, key=math.prod)))
-        self._asked_for, self._batch_size, self._many = precision, batch_size, many
+        self._asked_for, self._batch_size, self._core_rows = precision, batch_size, core_rows
 
         self.device, models_dtype = placement_of(self._models[0])
         self.dtype = torch.promote_types(models_dtype, torch.float32)
@@ -89,7 +89,7 @@ class Engine:
         self._thread = _Thread()
         self._unreported: list[int] = []
         self._views_several_batches = False
-        self.chunk_size = paths.chunk_size(self.device, self._largest)
+        self.chunk_size = paths.chunk_size(self.device, self._largest, self._rows_per_core)
         self.gradients = 0
         self.on_gradients: Callable[[int], None] | None = None
 
@@ -104,6 +104,10 @@ class Engine:
     def batch_size(self) -> int:
         fast = self._path is not None
         return self._batch_size or paths.micro_batch(self.device, self._largest, fast=fast)
+
+    @property
+    def _rows_per_core(self) -> int:
+        return paths.rows_that_fit(self._core_rows, self._largest, self._batch_size)
 
     def exact_gradient(self, image: Tensor, label: int) -> Tensor:
         """One that is not counted, for checks before a run."""
@@ -243,7 +247,7 @@ class Engine:
     def _next_surrogate(self) -> Surrogate:
         if self._path is None:
             return self._exact
-        models, sizes = self._giving_logits, (self.batch_size, self._many)
+        models, sizes = self._giving_logits, (self.batch_size, self._rows_per_core)
         return Fast(models, self._objective, self._path, self._exact, *self._kept, *sizes)
 
     @cached_property

@@ -61,22 +61,22 @@ class Fast:
         cache: Cache,
         use: Use,
         most_rows: int,
-        many: bool,
+        core_rows: int,
     ) -> None:
         self._models, self._objective, self._path = models, objective, path
         self._exact, self._cache, self._most_rows = exact, cache, most_rows
-        self._use, self._many = use, many
+        self._use, self._core_rows = use, core_rows
         self._sizes: set[int] = set()
 
     def __call__(self, points: Tensor, labels: Tensor) -> Evaluation:
-        rows = min(rows_per_program(self._path, points, many=self._many), self._most_rows)
+        rows = min(rows_per_program(self._path, points, self._core_rows), self._most_rows)
         if len(self._sizes) == PROGRAMS_KEPT:  # ever new sizes would mean ever new builds
             rows = min((size for size in self._sizes if size >= rows), default=max(self._sizes))
         self._sizes.add(rows)
         return self._run(self._program(rows, points), rows, points, labels)
 
     def core(self, like: Tensor) -> Core:
-        rows = rows_per_program(self._path, like, many=self._many)
+        rows = rows_per_program(self._path, like, self._core_rows)
         program, workers = self._program(rows, like), self._workers
 
         def alone(points: Tensor, labels: Tensor) -> Evaluation:

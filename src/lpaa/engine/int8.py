@@ -26,8 +26,8 @@ from lpaa.engine.winograd import tiling_for, winograd
 
 onednn = torch.ops.onednn
 
-MOST_IMAGES = 2
-"""In a program. Twice as many gain 2–7%, for twice the memory."""
+MOST_IMAGES = 4
+"""In a program. They share the price of each call, and of reading each layer's weights."""
 
 _CACHED_WEIGHTS = 2**23  # A few rows wait for more than these to come from memory.
 

@@ -16,6 +16,7 @@ from lpaa.engine.workers import worker_count
 
 EXACT = "fp32"
 _USUAL_PIXELS = 224 * 224
+_MOST_ROWS_ON_ALL_CORES = 16  # as much memory as the usual batch of a plain loop
 
 
 @dataclass(frozen=True)
@@ -157,13 +158,13 @@ def _gibibytes(device: torch.device) -> float:
     return torch.cuda.get_device_properties(device).total_memory / 2**30
 
 
-def chunk_size(device: torch.device, shape: torch.Size) -> int:
+def chunk_size(device: torch.device, shape: torch.Size, core_rows: int) -> int:
     """Images to attack together: enough that one probe of each fills the device."""
     most = micro_batch(device, shape, fast=True)
     if device.type != "cpu":
         return most
     # Each core's program has its rows to fill, however large they are.
-    rows = max(4, MOST_IMAGES * worker_count())
+    rows = max(4, max(2, core_rows) * worker_count())
     return min(max(rows, _usual_images_in(rows, shape)), most)
 
 
@@ -173,17 +174,31 @@ def suits_single_cores(device: torch.device, shape: torch.Size, batch_size: int)
     return device.type == "cpu" and is_large(shape) and has_room
 
 
-def are_many(images: int, rows_each: int) -> bool:
-    """Whether each core would have its most, at each step or else several times at most steps."""
-    return images * max(1, rows_each // 4) >= MOST_IMAGES * worker_count()
+def rows_to_fill_cores(rows_each: float, images: float = math.inf) -> int:
+    """How many rows a core may take at once, given each image's rows in a step.
+
+    Too many would leave a core idle at a step's end, or a program part empty.
+    """
+    cores = worker_count()
+    if rows_each >= 8 and images * (rows_each // 8) >= MOST_IMAGES * cores:
+        return MOST_IMAGES
+    return 2 if images * max(1, rows_each // 4) >= 2 * cores else 1
 
 
-def rows_per_program(path: Path, points: Tensor, *, many: bool) -> int:
+def rows_that_fit(core_rows: int, shape: torch.Size, batch_size: int | None) -> int:
+    """A core may always take two. It takes more only where their memory is modest."""
+    on_all_cores = core_rows * worker_count()
+    is_modest = shape[-2] * shape[-1] <= _USUAL_PIXELS and on_all_cores <= _MOST_ROWS_ON_ALL_CORES
+    has_room = batch_size is None or batch_size >= MOST_ROWS_PER_CORE * worker_count()
+    return core_rows if is_modest and has_room else min(core_rows, 2)
+
+
+def rows_per_program(path: Path, points: Tensor, core_rows: int) -> int:
     """A program has a fixed number of rows. Few distinct numbers mean few programs to build."""
     count = len(points)
     if points.device.type == "cpu":
         if path.integer_backward:
-            return MOST_IMAGES if many else 1  # they share the price of each call
+            return core_rows
         share = math.ceil(count / worker_count())
         return min(_usual_images_in(1, points.shape), 1 << (share - 1).bit_length())
     return 1 << (count - 1).bit_length() if count <= 16 else 16 * math.ceil(count / 16)
