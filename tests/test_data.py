@@ -111,12 +111,31 @@ def test_stray_quotes_that_pair_up_swallow_no_row(tmp_path, notes):
 
 
 @pytest.mark.parametrize(
-    "notes", [('"two\nlines"', '"Tom" the cat'), ('"blurry,\nsmall, dark, far"', "")]
+    "notes",
+    [
+        ('"two\nlines"', '"Tom" the cat'),
+        ('"blurry,\nsmall, dark, far"', '"Photo by Ann\nMarch 3, 2019"'),
+        ('"flickr\n1,200 views"', '"[\n 10,\n 20\n]"'),
+    ],
 )
 def test_a_note_may_have_several_lines(tmp_path, notes):
     text = "filename,label,note\na.png,1,{}\nb.png,0,{}\n".format(*notes)
 
     assert load(tmp_path, text).ids == ["a", "b"]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        'note,filename,label\n"blurry,a.png,1\n"fine",b.png,0\n"ok",c.png,2',
+        'filename,label,note\na,cat,"big tv\nb,dog,\nc,cat,screen 24"\n',
+        'filename,label,note\na,1,"blurry\nb,0\nc,2\n',
+        'filename,label,note\na.png,1,"big tv\nb.png,0\nc.png,2,screen 24",\n',
+    ],
+)
+def test_a_stray_quote_is_found_in_any_column_and_among_any_rows(tmp_path, text):
+    with pytest.raises(lpaa.InputError, match="line 2: a quote takes in the rows below it"):
+        load(tmp_path, text)
 
 
 def test_a_label_beside_a_true_label_is_ambiguous(tmp_path):

@@ -159,11 +159,31 @@ def test_a_deep_tiff_is_read_by_its_tags_or_refused(tmp_path):
             check_image(tmp_path / name)
 
 
-@pytest.mark.parametrize("suffix", ["png", "webp"])
-@pytest.mark.parametrize("exif", [b"Exif\0\0garbage here", b"Exif\0\0II*\0"])
-def test_damaged_exif_does_not_keep_an_image_from_being_read(tmp_path, suffix, exif):
-    path = tmp_path / f"a.{suffix}"
-    Image.new("RGB", (3, 2), (9, 8, 7)).save(path, exif=exif, lossless=True)
+def turning_exif():
+    exif = Image.Exif()
+    exif[0x010F], exif[0x0112] = "maker", 6
+    return exif.tobytes()
 
-    assert image_size(path) == (2, 3)
-    assert read_image(path)[:, 1, 2].tolist() == [9, 8, 7]
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("suffix", ["png", "webp", "jpg"])
+def test_damaged_exif_does_not_keep_an_image_from_being_read(tmp_path, suffix):
+    path, whole = tmp_path / f"a.{suffix}", turning_exif()
+    for at in range(6, len(whole)):
+        for exif in (
+            whole[:at],
+            *(whole[:at] + each + whole[at + 1 :] for each in (b"\0", b"\xff")),
+        ):
+            Image.new("L", (3, 2), 9).save(path, exif=exif, lossless=True, quality=100)
+
+            assert read_image(path).shape[1:] == image_size(path)
+            assert read_image(path).unique().tolist() == [9]
+
+
+def test_a_pngs_orientation_may_follow_its_pixels(tmp_path):
+    Image.new("L", (3, 2)).save(path := tmp_path / "a.png", exif=turning_exif())
+    png = path.read_bytes()
+    tags, pixels, end = (png.index(name) - 4 for name in (b"eXIf", b"IDAT", b"IEND"))
+    path.write_bytes(png[:tags] + png[pixels:end] + png[tags:pixels] + png[end:])
+
+    assert read_image(path).shape == (3, 3, 2)

@@ -1,7 +1,6 @@
 """Image files to 8-bit tensors, and back."""
 
 import io
-import struct
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -64,7 +63,7 @@ def _orientation(image: Image.Image) -> int:
     try:
         # A PNG's own `getexif` would decode the pixels, in case the tag comes after them.
         return Image.Image.getexif(image).get(ExifTags.Base.Orientation, 1)
-    except (SyntaxError, struct.error):  # Pillow passes over a JPEG's damaged tags too
+    except Exception:  # damaged tags fail in many ways, and viewers pass over them
         return 1
 
 

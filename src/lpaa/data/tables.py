@@ -37,28 +37,33 @@ def rows_from(text: str, is_first: Callable[[list[str]], bool], path: Path) -> l
         try:
             first = next((row for row in islice(rows, _MOST_TITLE_ROWS) if is_first(row[1])), None)
             if first:
-                _require_closed_quotes(text, delimiter, path)
+                _require_closed_quotes(text, delimiter, len(first[1]), path)
                 return [first, *rows]
         except csv.Error as error:
             raise InputError(f"{path} is not valid CSV: {error}. Check its quotes.") from None
     return None
 
 
-def _require_closed_quotes(text: str, delimiter: str, path: Path) -> None:
-    """A stray quote would make one cell of the rows below it, down to the next stray one."""
+def _require_closed_quotes(text: str, delimiter: str, width: int, path: Path) -> None:
+    """A stray quote would make one row of several. A note of several lines may stay."""
     if '"' not in text:
         return
-    is_valid, number = cache(lambda: _is_valid(text, delimiter)), 1
-    for last, row in _rows(text, delimiter):
-        for cell in filter(lambda cell: "\n" in cell, row):
-            below = [line.split(delimiter) for line in cell.split("\n")[1:] if delimiter in line]
-            cells = [each.strip() for line in below for each in line]
-            if cells and (any(c.isdigit() or is_image(c) for c in cells) or not is_valid()):
-                raise InputError(
-                    f"{path}, line {number}: a quote takes in the rows below it. "
-                    "Close it, or remove it."
-                )
-        number = last + 1
+    lines, is_valid, first = text.split("\n"), cache(lambda: _is_valid(text, delimiter)), 0
+    for end, _ in _rows(text, delimiter):
+        parted = [line.split(delimiter) for line in lines[first:end] if delimiter in line]
+        if len(parted) > 1 and (sum(_is_row(each, width) for each in parted) > 1 or not is_valid()):
+            raise InputError(
+                f"{path}, line {first + 1}: a quote takes in the rows below it. "
+                "Close it, or remove it."
+            )
+        first = end
+
+
+def _is_row(cells: list[str], width: int) -> bool:
+    is_prose = any(cell.startswith(" ") for cell in cells)
+    return any(is_image(cell.strip(' "')) for cell in cells) or (
+        len(cells) == width and not is_prose
+    )
 
 
 def _is_valid(text: str, delimiter: str) -> bool:

@@ -1,7 +1,5 @@
 """A model of 16-bit weights may name their dtype in its code, or keep other tensors in it."""
 
-from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import torch
@@ -14,17 +12,14 @@ _CASTS = {Tensor.half: torch.float16, Tensor.bfloat16: torch.bfloat16}
 
 def recast_halves(model: nn.Module, before: set[torch.dtype], now: torch.dtype) -> None:
     """Have its forward pass follow its weights, whose dtypes have changed."""
-    if halves := before & {*_CASTS.values()} - {now}:
-        # Unlike a closure, this follows the model into a copy.
-        vars(model)["forward"] = partial(_recast_call, halves, now, model.forward)
+    halves, forward = before & {*_CASTS.values()} - {now}, model.forward
 
+    def recast(*args: Any, **kwargs: Any) -> Any:
+        with _Recast(halves, now):
+            return forward(*args, **kwargs)
 
-def _recast_call(
-    halves: set[torch.dtype], now: torch.dtype, forward: Callable[..., Any], /, *args: Any,
-    **kwargs: Any,
-) -> Any:  # fmt: skip
-    with _Recast(halves, now):
-        return forward(*args, **kwargs)
+    if halves:
+        vars(model)["forward"] = recast
 
 
 class _Recast(TorchFunctionMode):

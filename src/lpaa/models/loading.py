@@ -9,9 +9,6 @@ import torch
 from torch import nn
 
 from lpaa.data.files import key_of
-from lpaa.engine.callers_model import tensors_of
-from lpaa.engine.halves import recast_halves
-from lpaa.engine.library_code import is_library_code
 from lpaa.engine.switches import switch_to_eval
 from lpaa.errors import InputError
 from lpaa.models import libraries
@@ -139,8 +136,6 @@ def _from_function(spec: Spec) -> Loaded:
     loaded = _own(model)
     if spec.checkpoint:
         libraries.with_checkpoint(loaded.network, spec)
-    if not is_library_code(loaded.network):  # its weights are about to be widened
-        recast_halves(loaded.network, {t.dtype for t in tensors_of(loaded.network)}, torch.float32)
     # Two functions of one file may differ in what no hash of their models sees.
     return replace(loaded, source_sha256=key_of(sha256, spec.source.rpartition(":")[2]))
 
