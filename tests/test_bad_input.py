@@ -125,6 +125,14 @@ def test_a_part_may_work_in_another_dtype(slot):
     assert torch.equal(attack(model, x, Y), lpaa.FGSM()(model, x, Y))
 
 
+def test_a_mean_over_probes_is_not_taken_for_probes():
+    def too_soon(step):
+        return step.mean_gradient(step.attack.sampler, lambda rows, x: rows.gradient(x).mean(0))
+
+    with pytest.raises(lpaa.InputError, match="a gradient per probe and image"):
+        lpaa.get_attack(own(lpaa.Estimator, too_soon))(small_net(), X, Y)
+
+
 def test_a_direction_may_be_grey_and_a_start_shared():
     grey = lpaa.get_attack(CHANGED_BY["filter"](lambda d: d.mean(1, keepdim=True)), steps=1)
     shared = own(lpaa.Init, lambda *_: lpaa.Start(momentum=torch.full(X.shape[1:], 1e9)))

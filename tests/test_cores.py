@@ -15,11 +15,14 @@ from hypothesis import strategies as st
 from torch import nn
 
 import lpaa
+from lpaa.bench.job import run_engine
+from lpaa.data.images import Reader
 from lpaa.engine import paths
 from lpaa.engine.blocks import tapering_blocks
 from lpaa.engine.engine import Engine
 from lpaa.engine.program import Program
 from lpaa.engine.workers import Workers
+from lpaa.models.inspected import Inspected
 
 MODEL = small_net(dtype=torch.float32)
 X, Y = small_batch(5, (3, 20, 24), dtype=torch.float32)
@@ -79,6 +82,14 @@ def test_four_rows_at_once_give_what_two_do(images, monkeypatch):
 
     assert sizes == {2, 4}
     assert (in_fours - in_pairs).flatten(1).norm(dim=1).max() < 0.01
+
+
+@pytest.mark.parametrize(("name", "images"), [("mifgsm", 4), ("lpaa", 8)])
+def test_a_runs_chunk_fills_each_cores_rows(name, images):
+    read, model = Reader((224, 224)), Inspected(MODEL, (224, 224))
+    engine = run_engine(lpaa.get_attack(name), [model], read, model.shape, planned=1)
+
+    assert engine.chunk_size == images
 
 
 def test_sums_do_not_depend_on_which_core_is_late(monkeypatch):

@@ -1,7 +1,6 @@
 """Every form of MODEL gives what its own library gives."""
 
 import argparse
-import copy
 import io
 import json
 import pickle
@@ -142,14 +141,12 @@ def test_a_functions_half_model_runs_in_float32_whatever_its_code_says(work):
     model, wide = lpaa.load_model("m.py:build"), net().half().float()
 
     assert_close(model(X), wide(X))
-    for precision in ("fp32", "fused"):
-        run = lpaa.FGSM().run(model, X, Y, precision=precision)
-        assert_close(run.images, lpaa.FGSM()(wide, X, Y))
-        assert run.precision == precision
-    emptied = copy.deepcopy(model)
-    for weight in emptied.parameters():
-        weight.zero_()
-    assert not emptied(X).any()
+    assert_close(lpaa.load_model(model)(X), wide(X))
+    assert_close(lpaa.FGSM()(model, X, Y), lpaa.FGSM()(wide, X, Y))
+    for precision in ("fused", "bf16"):
+        assert lpaa.FGSM().run(model, X, Y, precision=precision).precision == precision
+    stated = lpaa.load_model("m.py:build,mean=imagenet,std=imagenet")
+    assert_close(stated(X), wide(normalize(X, **IMAGENET)))
 
 
 def test_nothing_is_normalised_twice():

@@ -565,8 +565,8 @@ class Flagged(Configured):
 
 class Listing(Around):
     def __init__(self):
-        super().__init__(lambda self, x: self.net(x) + self.others[0].training * x[:, 0, 0, :1])
-        self.others = [nn.Identity()]
+        super().__init__(lambda self, x: self.net(x) + self.others[0](x))
+        self.others = [Merging()]
 
     def train(self, mode=True):
         self.others[0].train(mode)

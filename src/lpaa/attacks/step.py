@@ -60,6 +60,11 @@ class Step:
             rows = self._rows(sampler, block)
             points = tensor_from(sampler, sampler(rows), self.delta)
             gradient = sampler.pull_back(rows, (gradient_at or Rows.gradient)(rows, points))
+            if gradient.ndim != 5 or gradient.shape[1] != len(rows.images):
+                raise InputError(
+                    f"mean_gradient needs a gradient per probe and image, of shape "
+                    f"{(len(rows.samples), *rows.images.shape)}; got {tuple(gradient.shape)}."
+                )
             # A CPU adds row by row, so that an image's sum does not depend on the blocks.
             by_rows = gradient.is_cpu or len(gradient) == 1
             return rows.index, gradient if by_rows else gradient.sum(0, keepdim=True)

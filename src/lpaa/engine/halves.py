@@ -1,5 +1,7 @@
 """A model of 16-bit weights may name their dtype in its code, or keep other tensors in it."""
 
+from collections.abc import Iterable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -9,21 +11,31 @@ from torch.utils._pytree import tree_map
 
 _CASTS = {Tensor.half: torch.float16, Tensor.bfloat16: torch.bfloat16}
 
+Halves = frozenset[torch.dtype]
 
-def recast_halves(model: nn.Module, before: set[torch.dtype], now: torch.dtype) -> None:
-    """Have its forward pass follow its weights, whose dtypes have changed."""
-    halves, forward = before & {*_CASTS.values()} - {now}, model.forward
+
+def halves_among(tensors: Iterable[Tensor]) -> Halves:
+    return frozenset(each.dtype for each in tensors).intersection(_CASTS.values())
+
+
+def recasting(halves: Halves, now: torch.dtype) -> AbstractContextManager[Any]:
+    """For a forward pass whose weights had these dtypes."""
+    return _Recast(halves - {now}, now) if halves - {now} else nullcontext()
+
+
+def recast_halves(model: nn.Module, halves: Halves, now: torch.dtype) -> None:
+    forward = model.forward
 
     def recast(*args: Any, **kwargs: Any) -> Any:
-        with _Recast(halves, now):
+        with recasting(halves, now):
             return forward(*args, **kwargs)
 
-    if halves:
+    if halves - {now}:
         vars(model)["forward"] = recast
 
 
 class _Recast(TorchFunctionMode):
-    def __init__(self, halves: set[torch.dtype], dtype: torch.dtype) -> None:
+    def __init__(self, halves: Halves, dtype: torch.dtype) -> None:
         super().__init__()
         self._halves, self._dtype = halves, dtype
 

@@ -21,7 +21,7 @@ from lpaa.engine.callers_model import (
     state_of,
     tensors_of,
 )
-from lpaa.engine.halves import recast_halves
+from lpaa.engine.halves import halves_among, recast_halves
 from lpaa.engine.library_code import holds_closures, is_library_code
 from lpaa.engine.switches import needs_own_switch, switch_to_eval
 
@@ -40,20 +40,23 @@ class StandIn:
     ) -> None:
         """`parts` are what else will be handed it."""
         self.model, copies, is_trusted = model, dict[int, Any](), is_library_code(model, parts)
-        own_dtypes = {each.dtype for each in tensors_of(model)}
+        halves = halves_among(tensors_of(model))
         with suppress(Exception):  # anything that a model holds may refuse to be copied
             copies = _frozen_tensors(model, dtype, shares=is_trusted)
             if is_trusted or not holds_closures(model):
                 self.model = copy.deepcopy(model, copies | _empty_registries(model))
-        networks = [model, *listed_networks(model)] if self.model is model else []
-        lent = [each for network in networks for each in network.modules()]
+        lent = list(model.modules()) if self.model is model else []
+        for listed in listed_networks(model) if any(map(needs_own_switch, lent)) else ():
+            with suppress(Exception):  # a switch may reach it, and merge its weights
+                copies = _frozen_tensors(listed, None, shares=False) | copies
+                lent += listed.modules()
         self._attributes = {each: _attributes_with(each, copies) for each in lent}
         containers = (each for module in lent for each in _containers_of(module))
         self._contents = {id(each): (each, each.copy()) for each in containers}
         with self._taking_over_changes(lent), self.held():
             switch_to_eval(self.model)
             if dtype and copies and not is_trusted:
-                recast_halves(self.model, own_dtypes, dtype)
+                recast_halves(self.model, halves, dtype)
 
     @contextmanager
     def _taking_over_changes(self, modules: Iterable[nn.Module]) -> Iterator[None]:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from lpaa.engine.callers_model import placement_of
+from lpaa.engine.halves import Halves, recasting
 from lpaa.engine.outputs import scores_of
 from lpaa.engine.resizing import Sized, resized
 
@@ -25,6 +26,8 @@ class Classifier(Sized):
     """All that it was loaded from. Empty if that is not known."""
     source_sha256: str | None = None
     """Of the user's file and function that built it."""
+    halves: Halves = frozenset()
+    """What its weights were widened from, if its code may name those dtypes."""
 
     def __init__(
         self,
@@ -48,7 +51,9 @@ class Classifier(Sized):
 
     def forward(self, images: Tensor) -> Tensor:
         images = resized(images, self.size)
-        output = self.network(((images.flip(1) if self.bgr else images) - self.mean) / self.std)
+        images = ((images.flip(1) if self.bgr else images) - self.mean) / self.std
+        with recasting(self.halves, self.mean.dtype):
+            output = self.network(images)
         if self.background:
             return scores_of(output)[:, 1:]
         return output if isinstance(output, Tensor) else scores_of(output)

@@ -7,6 +7,8 @@ from typing import Any
 
 from torch import nn
 
+from lpaa.engine.halves import Halves
+
 
 @dataclass(frozen=True)
 class Loaded:
@@ -21,3 +23,4 @@ class Loaded:
     source_sha256: str | None = None
     published: bool = False
     """Whether its preprocessing came with its weights."""
+    halves: Halves = frozenset()

@@ -9,6 +9,8 @@ import torch
 from torch import nn
 
 from lpaa.data.files import key_of
+from lpaa.engine.callers_model import tensors_of
+from lpaa.engine.halves import halves_among
 from lpaa.engine.switches import switch_to_eval
 from lpaa.errors import InputError
 from lpaa.models import libraries
@@ -44,9 +46,11 @@ def load_model(
     device = resolve_device(device)
     # Building a network draws its initial weights from the global generator.
     with torch.inference_mode(False), torch.random.fork_rng(devices=[]):
-        classifier = _classifier(_SOURCES[spec.kind](spec), spec)
+        loaded = _SOURCES[spec.kind](spec)
         # Scores are taken in float32, and a function may return a model of any precision.
-        move(classifier.requires_grad_(False).float(), device)
+        nn.Module.float(loaded.network)
+        classifier = _classifier(loaded, spec)
+        move(classifier.requires_grad_(False), device)
         switch_to_eval(classifier)
         return classifier
 
@@ -107,7 +111,7 @@ def _classifier(loaded: Loaded, spec: Spec) -> Classifier:
         classifier.class_names = loaded.class_names[classifier.background :]
     is_changed = spec.mean or spec.std or spec.checkpoint or spec.bgr
     classifier.published = loaded.published and not is_changed
-    classifier.source_sha256 = loaded.source_sha256
+    classifier.source_sha256, classifier.halves = loaded.source_sha256, loaded.halves
     checkpoint = [Path(spec.checkpoint).expanduser()] if spec.checkpoint else []
     # A function may read any file.
     classifier.files = () if spec.kind == "function" else (*loaded.files, *checkpoint)
@@ -122,7 +126,7 @@ def _own(model: nn.Module) -> Loaded:
     names = model.class_names and [*["background"] * model.background, *model.class_names]
     return Loaded(
         model.network, model.size, mean, std, bgr=model.bgr, background=model.background,
-        class_names=names, source_sha256=model.source_sha256,
+        class_names=names, source_sha256=model.source_sha256, halves=model.halves,
     )  # fmt: skip
 
 
@@ -137,7 +141,9 @@ def _from_function(spec: Spec) -> Loaded:
     if spec.checkpoint:
         libraries.with_checkpoint(loaded.network, spec)
     # Two functions of one file may differ in what no hash of their models sees.
-    return replace(loaded, source_sha256=key_of(sha256, spec.source.rpartition(":")[2]))
+    source_sha256 = key_of(sha256, spec.source.rpartition(":")[2])
+    halves = loaded.halves | halves_among(tensors_of(loaded.network))
+    return replace(loaded, source_sha256=source_sha256, halves=halves)
 
 
 _SOURCES: dict[str, Callable[[Spec], Loaded]] = {
