@@ -43,7 +43,7 @@ def errors(model, precision, shape=(3, 64, 64), objective=None, device="cpu"):
     images, labels = small_batch(3, shape, dtype=torch.float32)
     objective = objective or lpaa.Objective()
     exact = Engine(model, objective, images.shape[1:], workload=0).evaluate(images, labels)
-    settings = {"workload": 0, "many": True, "precision": precision}
+    settings = {"workload": 0, "core_rows": 2, "precision": precision}
     engine = Engine(model.to(device), objective, images.shape[1:], **settings)
     with torch.no_grad():
         found = engine.evaluate(images.to(device), labels.to(device))
@@ -157,7 +157,7 @@ def test_without_bf16_instructions_floats_are_multiplied_in_float32(name, monkey
     monkeypatch.setattr(paths, "_cpu_has_bf16", lambda: False)
     model, (images, labels) = architecture(name), small_batch(1, (3, 64, 64), dtype=torch.float32)
     assert 1e-3 < errors(model, "int8-mixed").max() < 0.5
-    settings = {"workload": 0, "many": True, "precision": "int8-mixed"}
+    settings = {"workload": 0, "core_rows": 2, "precision": "int8-mixed"}
     engine = Engine(model, lpaa.Objective(), images.shape[1:], **settings)
 
     with torch.backends.mkldnn.verbose(torch.backends.mkldnn.VERBOSE_ON):
@@ -436,17 +436,17 @@ def test_portable_kernels_match_too(monkeypatch):
 
 @needs_x86
 @pytest.mark.parametrize("name", ["resnet10t", "vit_tiny_patch16_224"])
-@pytest.mark.parametrize("many", [False, True])
+@pytest.mark.parametrize("rows", [1, 2, 4])
 @pytest.mark.parametrize("precision", ["int8", pytest.param("int8-mixed", marks=needs_vnni)])
-def test_integer_results_do_not_depend_on_the_batch(name, many, precision, monkeypatch):
+def test_integer_results_do_not_depend_on_the_batch(name, rows, precision, monkeypatch):
     monkeypatch.setattr(paths, "_cpu_has_vnni", lambda: precision == "int8-mixed")
-    images, labels = small_batch(5, (3, 64, 64), 0, torch.float32)
-    settings = {"workload": 0, "many": many, "precision": precision}
+    images, labels = small_batch(6, (3, 64, 64), 0, torch.float32)
+    settings = {"workload": 0, "core_rows": rows, "precision": precision}
     engine = Engine(architecture(name), lpaa.Objective(), images.shape[1:], **settings)
 
     together = engine.evaluate(images, labels).gradient
 
-    some = [4, 3, 1]
+    some = [4, 3, 1, 5, 0]
     assert torch.equal(engine.evaluate(images[some], labels[some]).gradient, together[some])
     # A lone image has every thread, and its float layers may add in another order.
     torch.testing.assert_close(engine.evaluate(images[1:2], labels[1:2]).gradient, together[1:2])

@@ -169,7 +169,7 @@ def test_groups_merge_until_they_fill_vectors(groups, width, merged):
 
 def test_each_token_has_a_scale_of_its_own(kernels):
     layer = Layer(drawn(9, 40), drawn(9) * 1e-12)
-    x = drawn(3, 40) * torch.tensor([[1e-9], [1], [1e9]])
+    x = drawn(5, 40) * torch.tensor([[1e-9], [1e-3], [1], [1e3], [1e9]])
 
     error = in_integers(kernels, layer, x) - layer(x)
 
@@ -213,7 +213,7 @@ def test_a_huge_channel_does_not_round_the_others_away(kernels):
     assert error.std(0).mean() / layer(x).std(0).mean() < 0.07
 
 
-@pytest.mark.parametrize("shape", [(3, 40), (1, 40, 3, 3)])
+@pytest.mark.parametrize("shape", [(5, 40), (1, 40, 3, 3)])
 @pytest.mark.parametrize("value", [math.nan, -math.nan, math.inf])
 def test_rounding_to_bytes_does_not_hide_a_broken_number(kernels, shape, value):
     layer, x = Layer(drawn(9, *shape[1:])), drawn(*shape)
