@@ -13,6 +13,9 @@ from lpaa.data.dataset import Dataset
 from lpaa.data.run_folder import RunFolder
 from lpaa.models.devices import resolve_device
 
+_SEEDS = {"ResNet-18": 8, "DenseNet-121": 4, "ResNeXt-50": 4, "Inception-v3": 3}
+"""For surrogates that are near the edge of the check, or of the success test."""
+
 
 def _speed(results: Results, data: Dataset, device: torch.device, options) -> None:
     for label, name in speed.ALL_MODELS.items():
@@ -53,10 +56,13 @@ def _surrogates(results: Results, data: Dataset, device: torch.device, options) 
     *quick, slowest = list(speed.MODELS)[1:]
     labels = *quick, "resnet50.a1_in1k", *speed.OTHER_MODELS, slowest
     cases = {label: ([lpaa.DIM()], label) for label in labels}
-    for label, seeds in ("ResNet-18", 8), ("DenseNet-121", 4):
+    for label, seeds in _SEEDS.items():
         cases[f"{label}, {seeds} seeds"] = [lpaa.DIM(seed=seed) for seed in range(seeds)], label
     for label in ("ResNet-50", "ViT-B"):
         cases[f"{label}, by Sprint"] = [lpaa.get_attack("sprint", gradients=10)], label
+    cases["ResNet-50, by SGM"] = [lpaa.SGM()], "ResNet-50"
+    cases["ResNet-50, by LPA"] = [lpaa.get_attack("lpa", n=2)], "ResNet-50"
+    cases["ViT-B, by TGR"] = [lpaa.TGR()], "ViT-B"
     for name, case in cases.items():
         results.measure("surrogates", name, _compare, *case, "auto", data, device, options)
 
