@@ -31,6 +31,13 @@ def is_movable(node: Node) -> bool:
     return not any(value_of(each).memory.mutated for each in touched if "value" in each.meta)
 
 
+def keeps_rows(node: Node) -> bool:
+    """Whether this only copies or regroups the rows of the last axis."""
+    if node.target not in (*RESHAPES, torch.ops.aten.clone.default) or not is_movable(node):
+        return False
+    return value_of(node).shape[-1:] == value_of(node.all_input_nodes[0]).shape[-1:]
+
+
 def apply_rules(nodes: Iterable[Node], *rules: Callable[[Node], object]) -> None:
     """Offer each movable node to the rules, until one returns true."""
     for node in list(nodes):

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.fx import Graph, Node
 
+from lpaa.engine.averages import average_first
 from lpaa.engine.graphs import (
     RESHAPES,
     apply_rules,
@@ -19,7 +20,7 @@ from lpaa.engine.graphs import (
     substitute,
 )
 from lpaa.engine.layers import Affine, Layer, pairs
-from lpaa.engine.spellings import as_view, plain_product, stack_selections
+from lpaa.engine.spellings import as_view, constant_last, plain_product, stack_selections
 from lpaa.engine.tokens import drop_unread_tokens
 from lpaa.engine.trace import value_of
 
@@ -30,11 +31,12 @@ _BY_STRIDES = aten.as_strided.default, aten.as_strided_scatter.default
 def rewrite(graph: Graph) -> None:
     remove_dead_code(graph)
     _pin_layouts(graph)
-    apply_rules(graph.nodes, plain_product, stack_selections, as_view)
+    apply_rules(graph.nodes, plain_product, stack_selections, as_view, constant_last)
     # From the end: batch norm's backward pass reads statistics that its forward pass returns.
     apply_rules(reversed(graph.nodes), _recognise)
     apply_rules(graph.nodes, _fold_affine)
     apply_rules(graph.nodes, _fold_factor, _merge_twin)
+    apply_rules(graph.nodes, average_first)
     apply_rules(graph.nodes, _shorten_views)
     if not any(node.target in _BY_STRIDES for node in graph.nodes):
         drop_unread_tokens(graph)

@@ -72,3 +72,11 @@ def as_view(node: Node) -> bool:
         return False
     substitute(node, aten.view.default, node.args[0], value_of(node).shape)
     return True
+
+
+def constant_last(node: Node) -> bool:
+    """`scale * x` is `x * scale`."""
+    if node.target is not aten.mul.Tensor or not isinstance(node.args[0], Tensor):
+        return False
+    node.args = node.args[::-1]
+    return True

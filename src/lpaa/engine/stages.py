@@ -13,10 +13,10 @@ from lpaa.engine.copies import has_vectors
 from lpaa.engine.elementwise import Elementwise
 from lpaa.engine.formulas import FORMULAS
 from lpaa.engine.graphs import (
-    RESHAPES,
     become,
     insert_before,
     is_movable,
+    keeps_rows,
     merge_into_first,
     share_memory,
     substitute,
@@ -42,9 +42,9 @@ def split_by_rows(node: Node, layer: Layer, deliver: Deliver | None, kind: type[
         axis, steps_shape = 1, torch.Size((rows[0], 1, *rows[2:]))
     else:
         # Its rows are most often tokens, flattened just before and shaped again after.
-        while _keeps_rows(source):
+        while keeps_rows(source):
             (source,) = source.all_input_nodes
-        if len(node.users) == 1 and _keeps_rows(reader := next(iter(node.users))):
+        if len(node.users) == 1 and keeps_rows(reader := next(iter(node.users))):
             last = reader
         shape = value_of(last).shape
         axis, steps_shape = len(value_of(source).shape) - 1, torch.Size((*shape[:-1], 1))
@@ -118,13 +118,6 @@ def _scale(last: Node, layer: Layer, sums: Node, steps: Node) -> None:
         for reader in list(last.users)[1:]:
             reader.replace_input_with(last, scaled())
     become(last, scaled())
-
-
-def _keeps_rows(node: Node) -> bool:
-    """Whether this only copies or regroups the rows of the last axis."""
-    if node.target not in (*RESHAPES, aten.clone.default) or not is_movable(node):
-        return False
-    return value_of(node).shape[-1:] == value_of(node.all_input_nodes[0]).shape[-1:]
 
 
 def share_rounding(node: Node) -> bool:
