@@ -124,6 +124,12 @@ def test_a_note_may_have_several_lines(tmp_path, notes):
     assert load(tmp_path, text).ids == ["a", "b"]
 
 
+def test_a_note_of_several_lines_may_stand_before_the_label(tmp_path):
+    text = 'filename,note,label\na.png,"two\nlines",1\nb.png,,0\n'
+
+    assert load(tmp_path, text).ids == ["a", "b"]
+
+
 @pytest.mark.parametrize(
     "text",
     [
@@ -131,6 +137,8 @@ def test_a_note_may_have_several_lines(tmp_path, notes):
         'filename,label,note\na,cat,"big tv\nb,dog,\nc,cat,screen 24"\n',
         'filename,label,note\na,1,"blurry\nb,0\nc,2\n',
         'filename,label,note\na.png,1,"big tv\nb.png,0\nc.png,2,screen 24",\n',
+        'filename, label, note\na, 1, "\nb, 0, dark\nc, 2, "\n',
+        'filename,label,note,checked\na,1,"\nb,0,dark\nc,2,"\n',
     ],
 )
 def test_a_stray_quote_is_found_in_any_column_and_among_any_rows(tmp_path, text):

@@ -37,21 +37,22 @@ def rows_from(text: str, is_first: Callable[[list[str]], bool], path: Path) -> l
         try:
             first = next((row for row in islice(rows, _MOST_TITLE_ROWS) if is_first(row[1])), None)
             if first:
-                _require_closed_quotes(text, delimiter, len(first[1]), path)
+                _require_closed_quotes(text, delimiter, first[0], path)
                 return [first, *rows]
         except csv.Error as error:
             raise InputError(f"{path} is not valid CSV: {error}. Check its quotes.") from None
     return None
 
 
-def _require_closed_quotes(text: str, delimiter: str, width: int, path: Path) -> None:
+def _require_closed_quotes(text: str, delimiter: str, top: int, path: Path) -> None:
     """A stray quote would make one row of several. A note of several lines may stay."""
     if '"' not in text:
         return
     lines, is_valid, first = text.split("\n"), cache(lambda: _is_valid(text, delimiter)), 0
+    usual = lines[top - 1].split(delimiter)
     for end, _ in _rows(text, delimiter):
         parted = [line.split(delimiter) for line in lines[first:end] if delimiter in line]
-        if len(parted) > 1 and (sum(_is_row(each, width) for each in parted) > 1 or not is_valid()):
+        if len(parted) > 1 and (sum(_is_row(each, usual) for each in parted) > 1 or not is_valid()):
             raise InputError(
                 f"{path}, line {first + 1}: a quote takes in the rows below it. "
                 "Close it, or remove it."
@@ -59,11 +60,18 @@ def _require_closed_quotes(text: str, delimiter: str, width: int, path: Path) ->
         first = end
 
 
-def _is_row(cells: list[str], width: int) -> bool:
-    is_prose = any(cell.startswith(" ") for cell in cells)
-    return any(is_image(cell.strip(' "')) for cell in cells) or (
-        len(cells) == width and not is_prose
-    )
+def _is_row(cells: list[str], usual: list[str]) -> bool:
+    """Whether a line looks like the file's first row, and not like prose or a note's end."""
+    if any(is_image(cell.strip(' "')) for cell in cells):
+        return True
+    if _is_spaced(cells) and not _is_spaced(usual):
+        return False
+    has_label = any(cell.strip().isdigit() for cell in cells[1:]) and '"' not in cells[0]
+    return len(cells) == len(usual) or has_label
+
+
+def _is_spaced(cells: list[str]) -> bool:
+    return any(cell.startswith(" ") for cell in cells)
 
 
 def _is_valid(text: str, delimiter: str) -> bool:
