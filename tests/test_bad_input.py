@@ -125,12 +125,24 @@ def test_a_part_may_work_in_another_dtype(slot):
     assert torch.equal(attack(model, x, Y), lpaa.FGSM()(model, x, Y))
 
 
-def test_a_mean_over_probes_is_not_taken_for_probes():
+@pytest.mark.parametrize("keepdim", [False, True])
+def test_a_mean_over_probes_is_not_taken_for_probes(keepdim):
     def too_soon(step):
-        return step.mean_gradient(step.attack.sampler, lambda rows, x: rows.gradient(x).mean(0))
+        sampler = lpaa.get_attack("lpa", n=2).sampler
+        return step.mean_gradient(sampler, lambda rows, x: rows.gradient(x).mean(0, keepdim))
 
     with pytest.raises(lpaa.InputError, match="a gradient per probe and image"):
-        lpaa.get_attack(own(lpaa.Estimator, too_soon))(small_net(), X, Y)
+        lpaa.get_attack(own(lpaa.Estimator, too_soon))(small_net(), X, Y, batch_size=64)
+
+
+def test_a_view_may_write_to_its_points():
+    mask = X[0, 0] > 0.5
+    in_place, pure = (
+        lpaa.get_attack(CHANGED_BY["view"](change))(small_net(), X, Y)
+        for change in (lambda x: x.mul_(mask), lambda x: x * mask)
+    )
+
+    assert torch.equal(in_place, pure)
 
 
 def test_a_direction_may_be_grey_and_a_start_shared():

@@ -13,6 +13,7 @@ from torch import Tensor
 from lpaa.attacks.keys import Keys, sent_to
 from lpaa.attacks.part import tensor_from
 from lpaa.engine.blocks import Block
+from lpaa.engine.library_code import are_built_in
 from lpaa.engine.surrogate import Evaluation
 from lpaa.errors import InputError
 
@@ -60,7 +61,7 @@ class Step:
             rows = self._rows(sampler, block)
             points = tensor_from(sampler, sampler(rows), self.delta)
             gradient = sampler.pull_back(rows, (gradient_at or Rows.gradient)(rows, points))
-            if gradient.ndim != 5 or gradient.shape[1] != len(rows.images):
+            if gradient.ndim != 5 or gradient.shape[:2] != rows.keys.states.shape:
                 raise InputError(
                     f"mean_gradient needs a gradient per probe and image, of shape "
                     f"{(len(rows.samples), *rows.images.shape)}; got {tuple(gradient.shape)}."
@@ -155,7 +156,8 @@ class Rows:
         for position, view in enumerate(attack.views):
             numbers, copy = np.divmod(numbers, view.copies)
             draw = Draw(keys.at(position), probe.at(position), copy, self._image_numbers, self.step)
-            shape, points = points.shape, tensor_from(view, view(points, draw), points)
+            given = points if are_built_in([view]) else points.clone()  # it may write in place
+            shape, points = points.shape, tensor_from(view, view(given, draw), points)
             if points.shape != shape or not points.requires_grad:
                 raise InputError(
                     f"The view {type(view).__name__} must return its points' shape, "
