@@ -634,6 +634,16 @@ def test_a_half_model_runs_in_float32_whatever_its_code_says(cast, precision):
     assert (engine.precision, model(X).dtype) == (precision, torch.float16)
 
 
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_a_half_model_is_scored_in_float32(dtype):
+    half, pixels = net().to(dtype), (255 * X).byte()
+    model = lpaa.load_model(half, mean=0.485, std=0.229)
+
+    expected = net().to(dtype).float().eval()((pixels / 255 - 0.485) / 0.229)
+    assert_close(logits_for(model, pixels), expected)
+    assert model(X.to(dtype)).dtype == dtype
+
+
 def test_a_half_models_write_to_its_own_tensor_is_not_lost():
     def through_scratch(self, x):
         self.scratch[:1].fill_(2)

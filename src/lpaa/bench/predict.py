@@ -16,7 +16,7 @@ from lpaa.data.images import read_image
 from lpaa.defenses import Defense
 from lpaa.engine.callers_model import placement_of
 from lpaa.engine.outputs import logits_of
-from lpaa.engine.stand_in import in_eval_mode
+from lpaa.engine.stand_in import in_float32
 from lpaa.engine.state import is_out_of_memory, own_autograd_state, without_tf32
 from lpaa.errors import InputError
 from lpaa.models.classifier import name_of
@@ -44,10 +44,10 @@ def logits_for(
     model: nn.Module, pixels: Tensor, defense: Defense | None = None, ids: Sequence[str] = ()
 ) -> Tensor:
     """The model's logits for uint8 (N, C, H, W) pixels, on the CPU."""
-    device, dtype = placement_of(model)
+    device = placement_of(model)[0]
     try:
-        with own_autograd_state(device), in_eval_mode(model) as ready, without_tf32(device):
-            images = (pixels.to(device).contiguous().float() / 255).to(dtype)
+        with own_autograd_state(device), in_float32(model) as ready, without_tf32(device):
+            images = (pixels.to(device).contiguous().float() / 255).to(placement_of(ready)[1])
             logits = defense.logits(ready, images, ids) if defense else logits_of(ready(images))
     except RuntimeError as error:
         if len(pixels) == 1 or not is_out_of_memory(error):
@@ -73,7 +73,7 @@ def predict(
     usual = 8 if device.type == "cpu" else 64
     classes: list[int] = []
     confidences: list[float] = []
-    with own_autograd_state(device), in_eval_mode(model) as ready:  # once, as it may take a copy
+    with own_autograd_state(device), in_float32(model) as ready:  # once, as it may take a copy
         for batch in _batches(read_ahead(read, files, 2 * usual), usual):
             its_ids = ids[len(classes) : len(classes) + len(batch)]
             logits = logits_for(ready, batch, defense, its_ids).double()

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from lpaa.engine.callers_model import held_by, tensors_hash
+from lpaa.engine.callers_model import held_by, modules_of, tensors_hash
 from lpaa.engine.library_code import hooks_of, is_library_code
 from lpaa.engine.steadiness import Witness
 
@@ -57,8 +57,9 @@ _caches: WeakKeyDictionary[nn.Module, Cache] = WeakKeyDictionary()
 def cache_for(models: Sequence[nn.Module], logits: Sequence[Tensor]) -> Cache:
     """`logits` are the models' answers to a probe image, which show changes outside the weights."""
     is_trusted, owner = all(map(is_library_code, models)), models[0]
-    settings = map(_numbers_in if is_trusted else _hash_of_settings, models)
-    fresh = Cache((*map(_fingerprint, models, logits), *settings), is_trusted)
+    modules = list(map(modules_of, models))  # a quick GPU waits for each such walk, at every call
+    settings = map(_numbers_in if is_trusted else _hash_of_settings, modules)
+    fresh = Cache((*map(_fingerprint, modules, logits), *settings), is_trusted)
     if not isinstance(owner, Hashable):
         return fresh
     if owner not in _caches or _caches[owner].fingerprint != fresh.fingerprint:
@@ -71,11 +72,11 @@ def forget(model: nn.Module) -> None:
     _caches.pop(model, None)
 
 
-def _fingerprint(model: nn.Module, logits: Tensor) -> Hashable:
+def _fingerprint(modules: Sequence[nn.Module], logits: Tensor) -> Hashable:
     # Version counters would be cheaper, but miss writes through `.data`.
     structure: list[int] = []
     tensors: list[Any] = []
-    for module in model.modules():  # a quick GPU waits for each such walk, at every call
+    for module in modules:
         structure += id(module), *chain(*hooks_of(module))
         tensors += filter(_has_norm, (*module._parameters.values(), *module._buffers.values()))
     with torch.no_grad():
@@ -90,15 +91,16 @@ def _has_norm(tensor: Tensor | None) -> bool:
     return tensor.is_floating_point() and tensor.numel() > 0
 
 
-def _numbers_in(model: nn.Module) -> Hashable:
+def _numbers_in(modules: Sequence[nn.Module]) -> Hashable:
     """A library's thresholds, which a probe image may not reach."""
-    attributes = (each for module in model.modules() for each in vars(module).values())
+    attributes = (each for module in modules for each in vars(module).values())
     return tuple(each for each in attributes if type(each) in _NUMBERS)
 
 
-def _hash_of_settings(model: nn.Module) -> Hashable:
+def _hash_of_settings(modules: Sequence[nn.Module]) -> Hashable:
     """A user's masks and thresholds. Their numbers may be counters, so a witness has those."""
-    return tensors_hash(*filter(_has_plain_values, (*model.buffers(), *held_by(model))))
+    buffers = (each for module in modules for each in module._buffers.values())
+    return tensors_hash(*filter(_has_plain_values, (*buffers, *held_by(modules))))
 
 
 def _has_plain_values(each: object) -> bool:

@@ -1,39 +1,67 @@
 """Using the caller's model while leaving it as it was."""
 
 import hashlib
-import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from itertools import chain
 from types import ModuleType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+LIBRARIES = {"lpaa", "timm", "torch", "torchvision", "transformers"}
 REGISTRIES = {name for name, each in vars(nn.Module()).items() if isinstance(each, dict | set)}
 """The attributes in which every module keeps its tensors, children and hooks."""
 
 
+def networks_in(model: nn.Module) -> list[nn.Module]:
+    """Itself, and those that it keeps in a plain list or the like, unknown to PyTorch."""
+    return _reached_from(model)[0]
+
+
+def modules_of(*models: nn.Module) -> list[nn.Module]:
+    return _reached_from(*models)[1]
+
+
+def _reached_from(*models: nn.Module) -> tuple[list[nn.Module], list[nn.Module]]:
+    waiting, networks, seen = list(models), [], dict[int, nn.Module]()
+    for network in waiting:
+        if id(network) not in seen:
+            networks.append(network)
+            modules = list(network.modules())
+            seen |= zip(map(id, modules), modules, strict=True)
+            if may_call_others(modules):  # a quick GPU would wait for this search at every call
+                waiting += (each for each in held_by(modules) if isinstance(each, nn.Module))
+    return networks, [*seen.values()]
+
+
+def may_call_others(modules: Sequence[nn.Module]) -> bool:
+    """A library's code calls only the modules that PyTorch knows of."""
+    packages = {kind.__module__.partition(".")[0] for kind in {*map(type, modules)}}
+    return not packages <= LIBRARIES or any(
+        each._forward_hooks or each._forward_pre_hooks or "forward" in vars(each)
+        for each in modules
+    )
+
+
 def tensors_of(model: nn.Module) -> Iterator[Tensor]:
-    return itertools.chain(model.parameters(), model.buffers())
+    """Its own come first, and without a search."""
+    yield from chain(model.parameters(), model.buffers())
+    for network in networks_in(model)[1:]:
+        yield from chain(network.parameters(), network.buffers())
 
 
 def own_attributes(module: nn.Module) -> Iterator[Any]:
     return (each for name, each in vars(module).items() if name not in REGISTRIES)
 
 
-def held_by(*models: nn.Module) -> Iterator[Any]:
-    """Their modules' own attributes, and what lies just within those. A dataset may lie deeper."""
-    level = [each for top in models for module in top.modules() for each in own_attributes(module)]
+def held_by(modules: Iterable[nn.Module]) -> Iterator[Any]:
+    """Their own attributes, and what lies just within those. A dataset may lie deeper."""
+    level = [each for module in modules for each in own_attributes(module)]
     yield from level
     for _ in range(2):
         yield from (level := [inner for each in level for inner in _contents(each)])
-
-
-def listed_networks(model: nn.Module) -> list[nn.Module]:
-    """Those that it keeps in a plain list or the like, where PyTorch does not find them."""
-    own = set(map(id, model.modules()))
-    return [each for each in held_by(model) if isinstance(each, nn.Module) and id(each) not in own]
 
 
 def _contents(holder: object) -> Iterable[Any]:
@@ -71,9 +99,8 @@ def placement_of(model: nn.Module) -> tuple[torch.device, torch.dtype]:
 
 
 @contextmanager
-def borrowed(model: nn.Module) -> Iterator[nn.Module]:
-    """Hold the model itself with its `training` flags off, and scratch copies of its buffers."""
-    modules = list(model.modules())
+def borrowed(model: nn.Module, modules: Sequence[nn.Module]) -> Iterator[nn.Module]:
+    """Hold the model itself with its modules' `training` flags off, and scratch buffers."""
     training = [module for module in modules if module.training]
     buffers = [
         (module._buffers, name, buffer)

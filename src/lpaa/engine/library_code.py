@@ -7,9 +7,8 @@ from operator import attrgetter
 
 from torch import nn
 
-from lpaa.engine.callers_model import held_by
+from lpaa.engine.callers_model import LIBRARIES, held_by, modules_of
 
-_LIBRARIES = {"lpaa", "timm", "torch", "torchvision", "transformers"}
 _HOOKS = "_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"
 
 hooks_of = attrgetter(*_HOOKS)
@@ -32,14 +31,15 @@ def are_built_in(parts: Iterable[object]) -> bool:
 
 def holds_closures(model: nn.Module) -> bool:
     """Hooks or attributes that may know it, or be known, by other ways than their arguments."""
-    own = set(map(id, model.modules()))
+    own = set(map(id, modules_of(model)))
     return not all(_is_plain(each) or _is_usual_method(each, own) for each in functions_in(model))
 
 
 def functions_in(model: nn.Module) -> list[object]:
     """What it holds that can be called, other than modules, and then its hooks."""
-    held = [each for each in held_by(model) if callable(each) and not isinstance(each, nn.Module)]
-    registries = (registry for module in model.modules() for registry in hooks_of(module))
+    modules = modules_of(model)
+    held = [each for each in held_by(modules) if callable(each) and not isinstance(each, nn.Module)]
+    registries = (registry for module in modules for registry in hooks_of(module))
     return held + [hook for registry in registries for hook in registry.values()]
 
 
@@ -72,4 +72,4 @@ def is_users_function(each: object) -> bool:
     if not isfunction(each):
         return False
     # Not by `__module__`, which a wrapper takes over from what it wraps.
-    return str(each.__globals__.get("__name__")).partition(".")[0] not in _LIBRARIES
+    return str(each.__globals__.get("__name__")).partition(".")[0] not in LIBRARIES

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from lpaa.engine.callers_model import modules_of
 from lpaa.errors import InputError
 
 
@@ -102,7 +103,7 @@ def gives_probabilities(model: nn.Module, image: Tensor, scores: Tensor) -> bool
 
 
 def runs_outside_torch(model: nn.Module) -> bool:
-    return any(getattr(module, "runs_outside_torch", False) for module in model.modules())
+    return any(getattr(module, "runs_outside_torch", False) for module in modules_of(model))
 
 
 def _within_unit(scores: Tensor) -> bool:

@@ -1,16 +1,17 @@
 """Fixed test images. No choice of path may depend on which images happened to come first."""
 
-from functools import lru_cache
-from typing import NamedTuple
+from functools import lru_cache, partial
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
-from lpaa.engine.callers_model import placement_of
+from lpaa.engine.callers_model import may_call_others, modules_of, placement_of, tensors_of
 from lpaa.engine.outputs import Unsquashed, gives_probabilities, logits_of, scores_of
 from lpaa.engine.stand_in import in_eval_mode
-from lpaa.engine.state import must_surface, own_autograd_state, without_tf32
+from lpaa.engine.state import must_surface, own_autograd_state, uncompiled, without_tf32
 from lpaa.errors import InputError, first_line
 
 
@@ -42,9 +43,10 @@ def probe(model: nn.Module, shape: tuple[int, ...], name: str = "The surrogate")
     device, dtype = placement_of(model)
     refusal = f"{name} cannot take images of shape {tuple(shape)}"
     with own_autograd_state(device), in_eval_mode(model) as ready, without_tf32(device):
-        image = probe_images(shape)[:1].to(device, dtype)
+        image, modules = probe_images(shape)[:1].to(device, dtype), modules_of(ready)
         try:
-            scores = scores_of(ready(image.clone()))
+            run = partial(_watched, ready, name) if may_call_others(modules) else ready
+            scores = scores_of(run(image.clone()))
         except Exception as error:  # the user's code
             if must_surface(error):
                 raise
@@ -57,16 +59,43 @@ def probe(model: nn.Module, shape: tuple[int, ...], name: str = "The surrogate")
         if len(scores) != 1:
             rows = f"it gives {len(scores)} rows for one image, as a squeeze() at its end would"
             raise WrongShape(f"{refusal}: {rows}.")
-        _require_images_apart(ready, image, name)
+        if any(map(_uses_batch_statistics, modules)):
+            _require_images_apart(ready, image, name)
         if not gives_probabilities(ready, image, scores):
             return Probed(model, logits_of(scores))
         return Probed(Unsquashed(model), logits_of(Unsquashed(ready)(image.clone())))
 
 
+def _watched(model: nn.Module, name: str, image: Tensor) -> Any:
+    try:
+        with uncompiled(), _NoOutsideTraining(model, name):
+            return model(image.clone())
+    except Exception as error:  # it may still run as it is
+        if must_surface(error):
+            raise
+    return model(image)
+
+
+class _NoOutsideTraining(TorchFunctionMode):
+    """A network in a global or a closure cannot be switched, and would learn from our images."""
+
+    def __init__(self, model: nn.Module, name: str) -> None:
+        super().__init__()
+        self._own, self._name = set(map(id, tensors_of(model))), name
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        is_learning = func is F.batch_norm and kwargs["training"] and args[1] is not None
+        if is_learning and id(args[1]) not in self._own:
+            raise InputError(
+                f"{self._name} calls a network in train mode that is none of its attributes, so "
+                "lpaa cannot switch it. Call eval() on that network."
+            )
+        return func(*args, **kwargs)
+
+
 def _require_images_apart(model: nn.Module, image: Tensor, name: str) -> None:
     """A result must not depend on how images are cut into batches."""
-    if not any(map(_uses_batch_statistics, model.modules())):
-        return
     beside_twin, beside_dark = (
         scores_of(model(torch.cat([image, other])))[0] for other in (image, image / 2)
     )

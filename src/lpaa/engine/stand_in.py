@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from lpaa.engine.callers_model import (
     REGISTRIES,
     borrowed,
-    listed_networks,
+    modules_of,
     own_attributes,
     state_of,
     tensors_of,
@@ -45,11 +45,7 @@ class StandIn:
             copies = _frozen_tensors(model, dtype, shares=is_trusted)
             if is_trusted or not holds_closures(model):
                 self.model = copy.deepcopy(model, copies | _empty_registries(model))
-        lent = list(model.modules()) if self.model is model else []
-        for listed in listed_networks(model) if any(map(needs_own_switch, lent)) else ():
-            with suppress(Exception):  # a switch may reach it, and merge its weights
-                copies = _frozen_tensors(listed, None, shares=False) | copies
-                lent += listed.modules()
+        lent = modules_of(model) if self.model is model else []
         self._attributes = {each: _attributes_with(each, copies) for each in lent}
         containers = (each for module in lent for each in _containers_of(module))
         self._contents = {id(each): (each, each.copy()) for each in containers}
@@ -90,9 +86,15 @@ def all_held(stand_ins: Sequence[StandIn]) -> Iterator[list[nn.Module]]:
 
 def in_eval_mode(model: nn.Module) -> AbstractContextManager[nn.Module]:
     """For a forward pass. A switch of its own may do anything, even merge weights."""
-    modules = list(model.modules())
+    modules = modules_of(model)
     is_switched = any(each.training for each in modules) and any(map(needs_own_switch, modules))
-    return StandIn(model).held() if is_switched else borrowed(model)
+    return StandIn(model).held() if is_switched else borrowed(model, modules)
+
+
+def in_float32(model: nn.Module) -> AbstractContextManager[nn.Module]:
+    """The same, with half-precision weights widened."""
+    has_halves = halves_among(tensors_of(model))
+    return StandIn(model, torch.float32).held() if has_halves else in_eval_mode(model)
 
 
 def _frozen_tensors(model: nn.Module, dtype: torch.dtype | None, *, shares: bool) -> dict[int, Any]:
@@ -106,7 +108,7 @@ def _frozen_tensors(model: nn.Module, dtype: torch.dtype | None, *, shares: bool
             copies[id(each)] = nn.Parameter(each.data, requires_grad=False)
         elif (shares and type(each) is Tensor) or not each.is_leaf:
             copies[id(each)] = each.detach().clone()
-    norms = [m for m in model.modules() if isinstance(m, nn.modules.batchnorm._BatchNorm)]
+    norms = [m for m in modules_of(model) if isinstance(m, nn.modules.batchnorm._BatchNorm)]
     precise = {id(tensor) for norm in norms for tensor in tensors_of(norm)}
     for original in originals:
         tensor = copy.deepcopy(original, copies).requires_grad_(False)

@@ -1,7 +1,8 @@
 """PyTorch's global switches, held only while we need them, and its out-of-memory errors."""
 
+import sys
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Literal
 
 import torch
@@ -21,7 +22,8 @@ def must_surface(error: BaseException) -> bool:
 
 def uncompiled() -> AbstractContextManager[None]:
     """A model under `torch.compile` runs its own code meanwhile, where modes can watch it."""
-    return torch.compiler.set_stance("force_eager")
+    may_be_compiled = "torch._dynamo" in sys.modules  # which takes seconds to import
+    return torch.compiler.set_stance("force_eager") if may_be_compiled else nullcontext()
 
 
 def without_tf32(device: torch.device) -> AbstractContextManager[None]:

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.fx.node import map_aggregate
 from torch.overrides import TorchFunctionMode
 
-from lpaa.engine.callers_model import held_by
+from lpaa.engine.callers_model import held_by, modules_of
 from lpaa.engine.outputs import operation_name
 from lpaa.engine.state import must_surface, uncompiled
 from lpaa.engine.surrogate import Unsupported
@@ -108,5 +108,5 @@ def _python_draws() -> Iterator[list[object]]:
 
 def _numpy_states(models: Sequence[nn.Module]) -> bytes:
     """PyTorch's draws need no watching, since a trace refuses them."""
-    held = [each for each in held_by(*models) if type(each) in _GENERATORS]
+    held = [each for each in held_by(modules_of(*models)) if type(each) in _GENERATORS]
     return pickle.dumps((np.random.get_state(legacy=False), held))

@@ -4,6 +4,7 @@ from inspect import signature
 
 from torch import nn
 
+from lpaa.engine.callers_model import networks_in
 from lpaa.engine.state import must_surface
 
 _MAY_STAY_ON = nn.modules.dropout._DropoutNd, nn.modules.batchnorm._BatchNorm
@@ -19,12 +20,17 @@ def _has_own_switch(module: nn.Module) -> bool:
     return train is not nn.Module.train or evaluate is not nn.Module.eval
 
 
-def switch_to_eval(module: nn.Module) -> None:
+def switch_to_eval(model: nn.Module) -> None:
+    for network in networks_in(model):
+        _switch(network)
+
+
+def _switch(module: nn.Module) -> None:
     """A wrapper's `eval` would not reach its network's own."""
     if not _has_own_switch(module):
         module.training = False
         for child in module.children():
-            switch_to_eval(child)
+            _switch(child)
     elif needs_own_switch(module) and not _obeys(module):
         for each in module.modules():
             each.training = False

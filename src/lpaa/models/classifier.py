@@ -44,6 +44,7 @@ class Classifier(Sized):
         self.network, self.name, self.size = network, name, size
         self.bgr, self.background = bgr, background
         device, dtype = placement_of(network)
+        dtype = torch.promote_types(dtype, torch.float32)
         for key, values in (("mean", mean), ("std", std)):
             self.register_buffer(
                 key, torch.tensor(values, dtype=dtype, device=device)[:, None, None]
@@ -51,9 +52,9 @@ class Classifier(Sized):
 
     def forward(self, images: Tensor) -> Tensor:
         images = resized(images, self.size)
-        images = ((images.flip(1) if self.bgr else images) - self.mean) / self.std
+        normalised = ((images.flip(1) if self.bgr else images) - self.mean) / self.std
         with recasting(self.halves, self.mean.dtype):
-            output = self.network(images)
+            output = self.network(normalised.to(images.dtype))
         if self.background:
             return scores_of(output)[:, 1:]
         return output if isinstance(output, Tensor) else scores_of(output)

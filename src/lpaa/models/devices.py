@@ -6,6 +6,7 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor, nn
 
+from lpaa.engine.callers_model import modules_of, networks_in
 from lpaa.errors import InputError
 
 _MOVED = torch.float32, torch.float16, torch.bfloat16
@@ -29,7 +30,9 @@ def resolve_device(device: str | torch.device) -> torch.device:
 
 def move(model: nn.Module, device: torch.device) -> None:
     """With the floats that its modules hold as plain attributes, as a mean often is."""
-    for module in model.to(device).modules():
+    for network in networks_in(model):
+        network.to(device)
+    for module in modules_of(model):
         for name, each in list(vars(module).items()):
             if isinstance(each, Tensor) and each.dtype in _MOVED and not each.is_meta:
                 vars(module)[name] = each.to(device)

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor, nn
 
-from lpaa.engine.callers_model import listed_networks, tensors_hash
+from lpaa.engine.callers_model import networks_in, tensors_hash
 from lpaa.engine.library_code import functions_in, is_users_function
 from lpaa.errors import InputError
 from lpaa.models.classifier import Classifier, name_of
@@ -39,8 +39,7 @@ def describe(model: nn.Module) -> dict[str, Any]:
 
 def _weights_of(network: nn.Module) -> list[object]:
     """Also of networks in a plain list. A wrapper's mean and std alone tell no network apart."""
-    parts = network, *listed_networks(network)
-    weights = [each for part in parts for each in part.state_dict().values()]
+    weights = [each for part in networks_in(network) for each in part.state_dict().values()]
     is_wrapper = not [*network.parameters()] and all(
         isinstance(each, Tensor) and each.numel() <= 4 for each in weights
     )

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from lpaa.data.files import key_of
-from lpaa.engine.callers_model import tensors_of
+from lpaa.engine.callers_model import networks_in, tensors_of
 from lpaa.engine.halves import halves_among
 from lpaa.engine.switches import switch_to_eval
 from lpaa.errors import InputError
@@ -48,9 +48,10 @@ def load_model(
     with torch.inference_mode(False), torch.random.fork_rng(devices=[]):
         loaded = _SOURCES[spec.kind](spec)
         # Scores are taken in float32, and a function may return a model of any precision.
-        nn.Module.float(loaded.network)
+        for network in networks_in(loaded.network):
+            nn.Module.requires_grad_(nn.Module.float(network), False)
         classifier = _classifier(loaded, spec)
-        move(classifier.requires_grad_(False), device)
+        move(classifier, device)
         switch_to_eval(classifier)
         return classifier
 
