@@ -5,6 +5,7 @@ copied side by side first.
 """
 
 import operator
+from itertools import product
 
 import torch
 import torch.nn.functional as F
@@ -51,7 +52,7 @@ def _depthwise(
     wide: Index, x: Pointer, taps: Pointer, bias: Pointer, out: Pointer, lines: Pointer,
 ) -> None:  # fmt: skip
     """`lines` has zeros to their left and right. Taps above and below an image are left out."""
-    padded, whole = width + wide - 1, Lanes(images.constant(0))
+    padded, line_length, whole = width + wide - 1, width * channels, Lanes(images.constant(0))
 
     def sums(weights: Pointer, y: Index, left: Index) -> list[Total]:
         totals = [Total(y.code, operator.add) for _ in range(_PIXELS)]
@@ -65,17 +66,28 @@ def _depthwise(
                     total.take((pixels + number * LANES)[Lanes(tap * LANES)] * weight, whole)
         return totals
 
+    def fetch(y: Index, line: Pointer, at: Lanes) -> None:
+        for column in width:
+            lines[Lanes((y * padded + column + wide // 2) * LANES)] = (line + column * channels)[at]
+
+    def convolve_line(y: Index, image: Pointer, result: Pointer, at: Lanes) -> None:
+        upcoming = image + (y + tall // 2 + 1) * line_length
+        for _, _, left in width.tiles(_PIXELS):
+            places = [(left + number) * channels for number in range(_PIXELS)]
+            for line, place, half in product((upcoming, result), places, (0, LANES // 2)):
+                (line + place + at.start + half).prefetch()  # too far apart for a CPU to foresee
+            totals = sums(taps + at.start * tall * wide, y, left)
+            for place, total in zip(places, totals, strict=True):
+                value = total.so_far() + bias[at]
+                (result + place)[at] = value.at_least(0) if relu else value
+
     for at in (height * padded * LANES).lanes():
         lines[at] = images.as_float() * 0
-    for image in images:
+    for number in images:
+        image, result = (each + number * height * line_length for each in (x, out))
         for at in channels.lanes():
-            for y in height:
-                for column in width:
-                    pixel = x + ((image * height + y) * width + column) * channels
-                    lines[Lanes((y * padded + column + wide // 2) * LANES)] = pixel[at]
-            for y in height:
-                for _, _, left in width.tiles(_PIXELS):
-                    pixel = out + ((image * height + y) * width + left) * channels
-                    for number, total in enumerate(sums(taps + at.start * tall * wide, y, left)):
-                        value = total.so_far() + bias[at]
-                        (pixel + number * channels)[at] = value.at_least(0) if relu else value
+            for y in height + tall // 2:  # a line is copied just before its first use
+                for _ in y.is_within(height):
+                    fetch(y, image + y * line_length, at)
+                for _ in (done := y - tall // 2).is_within(height):
+                    convolve_line(done, image, result + done * line_length, at)
