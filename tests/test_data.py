@@ -116,6 +116,7 @@ def test_stray_quotes_that_pair_up_swallow_no_row(tmp_path, notes):
         ('"two\nlines"', '"Tom" the cat'),
         ('"blurry,\nsmall, dark, far"', '"Photo by Ann\nMarch 3, 2019"'),
         ('"flickr\n1,200 views"', '"[\n 10,\n 20\n]"'),
+        ('"10,20,30,40\n50,60,70,80"', '"rare\nsold 1,200"'),
     ],
 )
 def test_a_note_may_have_several_lines(tmp_path, notes):
@@ -139,6 +140,8 @@ def test_a_note_of_several_lines_may_stand_before_the_label(tmp_path):
         'filename,label,note\na.png,1,"big tv\nb.png,0\nc.png,2,screen 24",\n',
         'filename, label, note\na, 1, "\nb, 0, dark\nc, 2, "\n',
         'filename,label,note,checked\na,1,"\nb,0,dark\nc,2,"\n',
+        'filename,label,note\na, 1, "x\nb, 2, y\nc, 0, z"\n',
+        'filename,label,note\na,1,"x\nb,2"\nc,0\n',
     ],
 )
 def test_a_stray_quote_is_found_in_any_column_and_among_any_rows(tmp_path, text):

@@ -1,11 +1,13 @@
 """Networks that a model calls, though PyTorch does not count them among its modules."""
 
 import copy
+import weakref
 from types import SimpleNamespace
 
 import pytest
 import torch
-from helpers import engine_for, gradient, small_batch, small_net
+import torch.nn.functional as F
+from helpers import Apply, engine_for, gradient, small_batch, small_net
 from torch import nn
 from torch.testing import assert_close
 
@@ -122,3 +124,27 @@ def test_one_out_of_reach_is_refused_before_it_learns():
     assert torch.equal(network[1].running_var, net()[1].running_var)
     network.eval()
     assert torch.equal(lpaa.FGSM()(model, X, Y), lpaa.FGSM()(net(), X, Y))
+
+
+@pytest.mark.parametrize(
+    "other", [weakref.proxy, lambda _: net().to("meta"), lambda _: nn.LazyLinear(3)]
+)
+def test_a_proxy_or_a_template_is_let_be(other):
+    model = Listing(net())
+    model.networks.append(other(model))
+    engine = engine_for(model)
+
+    assert_close(engine.evaluate(X, Y).gradient, gradient(net(), X, Y))
+    assert engine.precision == "fused"
+
+
+def test_an_instance_norm_by_batch_norms_function_is_not_refused():
+    def normalised(x):
+        planes = x.reshape(1, -1, *x.shape[2:])
+        statistics = torch.zeros(planes.shape[1]), torch.ones(planes.shape[1])
+        return F.batch_norm(planes, *statistics, training=True).view_as(x)
+
+    engine = engine_for(nn.Sequential(Apply(normalised), net()), precision="fp32")
+
+    expected = gradient(lambda x: net()(F.instance_norm(x)), X, Y)
+    assert_close(engine.evaluate(X, Y).gradient, expected)

@@ -615,6 +615,15 @@ def test_a_models_own_switch_is_used_and_leaves_nothing_behind(kind, is_hooked):
     assert_close(model(X), kind()(X), atol=0, rtol=0)
 
 
+def test_dropout_that_a_models_switch_keeps_on_is_scored_so():
+    class Sampling(nn.Sequential):
+        def train(self, mode=True):
+            super().train(mode)[1].train()
+            return self
+
+    assert not logits_for(Sampling(net(), nn.Dropout(1)), (255 * X).byte()).any()
+
+
 def test_a_weight_keeps_its_attributes():
     model = Around(lambda self, x: self.net(x * getattr(self.net[0].weight, "mask", 1))).eval()
     model.net[0].weight.mask = X[0].round()
@@ -642,6 +651,12 @@ def test_a_half_model_is_scored_in_float32(dtype):
     expected = net().to(dtype).float().eval()((pixels / 255 - 0.485) / 0.229)
     assert_close(logits_for(model, pixels), expected)
     assert model(X.to(dtype)).dtype == dtype
+
+
+def test_a_loaded_model_takes_images_that_are_coarser_than_its_weights():
+    model = lpaa.load_model(small_net(), mean=0.5, std=0.25)
+
+    assert_close(model(X), small_net()((X.double() - 0.5) / 0.25))
 
 
 def test_a_half_models_write_to_its_own_tensor_is_not_lost():

@@ -3,6 +3,8 @@
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
+from functools import partial
 from itertools import groupby, islice
 from pathlib import Path
 from typing import NamedTuple
@@ -14,7 +16,7 @@ from torch import Tensor, nn
 
 from lpaa.data.images import read_image
 from lpaa.defenses import Defense
-from lpaa.engine.callers_model import placement_of
+from lpaa.engine.callers_model import modules_of, placement_of, scratch_buffers
 from lpaa.engine.outputs import logits_of
 from lpaa.engine.stand_in import in_float32
 from lpaa.engine.state import is_out_of_memory, own_autograd_state, without_tf32
@@ -44,11 +46,30 @@ def logits_for(
     model: nn.Module, pixels: Tensor, defense: Defense | None = None, ids: Sequence[str] = ()
 ) -> Tensor:
     """The model's logits for uint8 (N, C, H, W) pixels, on the CPU."""
+    with _scoring(model) as score:
+        return score(pixels, defense, ids)
+
+
+@contextmanager
+def _scoring(model: nn.Module) -> Iterator[Callable[..., Tensor]]:
+    """Enter it once for many batches, as it may take a copy."""
     device = placement_of(model)[0]
+    with own_autograd_state(device), in_float32(model) as ready, without_tf32(device):
+        yield partial(_logits, ready, modules_of(ready))
+
+
+def _logits(
+    model: nn.Module,
+    modules: Sequence[nn.Module],
+    pixels: Tensor,
+    defense: Defense | None,
+    ids: Sequence[str],
+) -> Tensor:
+    device, dtype = placement_of(model)
     try:
-        with own_autograd_state(device), in_float32(model) as ready, without_tf32(device):
-            images = (pixels.to(device).contiguous().float() / 255).to(placement_of(ready)[1])
-            logits = defense.logits(ready, images, ids) if defense else logits_of(ready(images))
+        with scratch_buffers(modules):  # so that no batch leaves anything for the next
+            images = (pixels.to(device).contiguous().float() / 255).to(dtype)
+            logits = defense.logits(model, images, ids) if defense else logits_of(model(images))
     except RuntimeError as error:
         if len(pixels) == 1 or not is_out_of_memory(error):
             raise
@@ -57,7 +78,7 @@ def logits_for(
             raise InputError(f"{name_of(model)} gives NaN logits. Check its weights.")
         return logits.cpu()
     halves = slice(len(pixels) // 2), slice(len(pixels) // 2, None)
-    return torch.cat([logits_for(model, pixels[half], defense, ids[half]) for half in halves])
+    return torch.cat([_logits(model, modules, pixels[half], defense, ids[half]) for half in halves])
 
 
 def predict(
@@ -69,14 +90,13 @@ def predict(
     ids: Sequence[str] = (),
 ) -> Predictions:
     """The top class of each file. `ids` key the random draws of a defence."""
-    device = placement_of(model)[0]
-    usual = 8 if device.type == "cpu" else 64
+    usual = 8 if placement_of(model)[0].type == "cpu" else 64
     classes: list[int] = []
     confidences: list[float] = []
-    with own_autograd_state(device), in_float32(model) as ready:  # once, as it may take a copy
+    with _scoring(model) as score:
         for batch in _batches(read_ahead(read, files, 2 * usual), usual):
             its_ids = ids[len(classes) : len(classes) + len(batch)]
-            logits = logits_for(ready, batch, defense, its_ids).double()
+            logits = score(batch, defense, its_ids).double()
             classes += logits.argmax(1).tolist()
             confidences += logits.softmax(1).amax(1).tolist()
             if advance:

@@ -16,6 +16,7 @@ Row = tuple[int, list[str]]
 
 LARGEST_FILE = 256 * 2**20
 _MOST_TITLE_ROWS = 50
+_ID = re.compile(r"[\w./-]+")
 
 
 def read_text(path: Path) -> str:
@@ -37,22 +38,21 @@ def rows_from(text: str, is_first: Callable[[list[str]], bool], path: Path) -> l
         try:
             first = next((row for row in islice(rows, _MOST_TITLE_ROWS) if is_first(row[1])), None)
             if first:
-                _require_closed_quotes(text, delimiter, first[0], path)
+                _require_closed_quotes(text, delimiter, len(first[1]), path)
                 return [first, *rows]
         except csv.Error as error:
             raise InputError(f"{path} is not valid CSV: {error}. Check its quotes.") from None
     return None
 
 
-def _require_closed_quotes(text: str, delimiter: str, top: int, path: Path) -> None:
+def _require_closed_quotes(text: str, delimiter: str, width: int, path: Path) -> None:
     """A stray quote would make one row of several. A note of several lines may stay."""
     if '"' not in text:
         return
     lines, is_valid, first = text.split("\n"), cache(lambda: _is_valid(text, delimiter)), 0
-    usual = lines[top - 1].split(delimiter)
     for end, _ in _rows(text, delimiter):
         parted = [line.split(delimiter) for line in lines[first:end] if delimiter in line]
-        if len(parted) > 1 and (sum(_is_row(each, usual) for each in parted) > 1 or not is_valid()):
+        if len(parted) > 1 and (_count_rows(parted, width) > 1 or not is_valid()):
             raise InputError(
                 f"{path}, line {first + 1}: a quote takes in the rows below it. "
                 "Close it, or remove it."
@@ -60,18 +60,19 @@ def _require_closed_quotes(text: str, delimiter: str, top: int, path: Path) -> N
         first = end
 
 
-def _is_row(cells: list[str], usual: list[str]) -> bool:
-    """Whether a line looks like the file's first row, and not like prose or a note's end."""
-    if any(is_image(cell.strip(' "')) for cell in cells):
-        return True
-    if _is_spaced(cells) and not _is_spaced(usual):
-        return False
-    has_label = any(cell.strip().isdigit() for cell in cells[1:]) and '"' not in cells[0]
-    return len(cells) == len(usual) or has_label
+def _count_rows(lines: list[list[str]], width: int) -> int:
+    """The lines that look like rows, and not like prose or a note's end. The first starts a row."""
 
+    def is_row(cells: list[str]) -> bool:
+        bare = [cell.strip(' "') for cell in cells]
+        if any(map(is_image, bare)):
+            return True
+        if any(cell.startswith(" ") for cell in cells) and not lines[0][1].startswith(" "):
+            return False
+        has_label = _ID.fullmatch(cells[0]) and any(map(str.isdigit, bare[1:]))
+        return len(cells) == width or (len(cells) < width and bool(has_label))
 
-def _is_spaced(cells: list[str]) -> bool:
-    return any(cell.startswith(" ") for cell in cells)
+    return sum(map(is_row, lines))
 
 
 def _is_valid(text: str, delimiter: str) -> bool:

@@ -1,7 +1,8 @@
 """Using the caller's model while leaving it as it was."""
 
 import hashlib
-from collections.abc import Iterable, Iterator, Sequence
+import math
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import chain
 from types import ModuleType
@@ -9,8 +10,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 
 LIBRARIES = {"lpaa", "timm", "torch", "torchvision", "transformers"}
+_MOST_LISTED = 1000  # a longer list is data
 REGISTRIES = {name for name, each in vars(nn.Module()).items() if isinstance(each, dict | set)}
 """The attributes in which every module keeps its tensors, children and hooks."""
 
@@ -32,8 +35,15 @@ def _reached_from(*models: nn.Module) -> tuple[list[nn.Module], list[nn.Module]]
             modules = list(network.modules())
             seen |= zip(map(id, modules), modules, strict=True)
             if may_call_others(modules):  # a quick GPU would wait for this search at every call
-                waiting += (each for each in held_by(modules) if isinstance(each, nn.Module))
+                waiting += filter(_is_network, held_by(modules, longest=_MOST_LISTED))
     return networks, [*seen.values()]
+
+
+def _is_network(each: Any) -> bool:
+    """A weak proxy is none, nor is a template that has no weights yet."""
+    if not issubclass(type(each), nn.Module):
+        return False
+    return not any(weight.is_meta or is_lazy(weight) for weight in each.parameters())
 
 
 def may_call_others(modules: Sequence[nn.Module]) -> bool:
@@ -56,15 +66,16 @@ def own_attributes(module: nn.Module) -> Iterator[Any]:
     return (each for name, each in vars(module).items() if name not in REGISTRIES)
 
 
-def held_by(modules: Iterable[nn.Module]) -> Iterator[Any]:
+def held_by(modules: Iterable[nn.Module], longest: float = math.inf) -> Iterator[Any]:
     """Their own attributes, and what lies just within those. A dataset may lie deeper."""
     level = [each for module in modules for each in own_attributes(module)]
     yield from level
     for _ in range(2):
-        yield from (level := [inner for each in level for inner in _contents(each)])
+        short = (contents for contents in map(_contents, level) if len(contents) <= longest)
+        yield from (level := [*chain.from_iterable(short)])
 
 
-def _contents(holder: object) -> Iterable[Any]:
+def _contents(holder: object) -> Collection[Any]:
     if isinstance(holder, list | tuple | dict):
         return holder.values() if isinstance(holder, dict) else holder
     return state_of(holder).values()
@@ -102,6 +113,18 @@ def placement_of(model: nn.Module) -> tuple[torch.device, torch.dtype]:
 def borrowed(model: nn.Module, modules: Sequence[nn.Module]) -> Iterator[nn.Module]:
     """Hold the model itself with its modules' `training` flags off, and scratch buffers."""
     training = [module for module in modules if module.training]
+    try:
+        for module in training:
+            module.training = False
+        with scratch_buffers(modules):
+            yield model
+    finally:
+        for module in training:
+            module.training = True
+
+
+@contextmanager
+def scratch_buffers(modules: Sequence[nn.Module]) -> Iterator[None]:
     buffers = [
         (module._buffers, name, buffer)
         for module in modules
@@ -109,13 +132,9 @@ def borrowed(model: nn.Module, modules: Sequence[nn.Module]) -> Iterator[nn.Modu
         if buffer is not None
     ]
     try:
-        for module in training:
-            module.training = False
         for store, name, buffer in buffers:
             store[name] = buffer.clone()
-        yield model
+        yield
     finally:
-        for module in training:
-            module.training = True
         for store, name, buffer in buffers:
             store[name] = buffer

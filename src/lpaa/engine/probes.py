@@ -91,7 +91,9 @@ class _NoOutsideTraining(TorchFunctionMode):
                 f"{self._name} calls a network in train mode that is none of its attributes, so "
                 "lpaa cannot switch it. Call eval() on that network."
             )
-        return func(*args, **kwargs)
+        result = func(*args, **kwargs)
+        self._own.add(id(result))  # some instance norms pass statistics that they have just made
+        return result
 
 
 def _require_images_apart(model: nn.Module, image: Tensor, name: str) -> None:

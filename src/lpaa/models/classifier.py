@@ -53,8 +53,10 @@ class Classifier(Sized):
     def forward(self, images: Tensor) -> Tensor:
         images = resized(images, self.size)
         normalised = ((images.flip(1) if self.bgr else images) - self.mean) / self.std
+        if normalised.dtype != images.dtype == placement_of(self.network)[1]:
+            normalised = normalised.to(images.dtype)  # the mean is finer than half precision
         with recasting(self.halves, self.mean.dtype):
-            output = self.network(normalised.to(images.dtype))
+            output = self.network(normalised)
         if self.background:
             return scores_of(output)[:, 1:]
         return output if isinstance(output, Tensor) else scores_of(output)

@@ -49,7 +49,9 @@ def load_model(
         loaded = _SOURCES[spec.kind](spec)
         # Scores are taken in float32, and a function may return a model of any precision.
         for network in networks_in(loaded.network):
-            nn.Module.requires_grad_(nn.Module.float(network), False)
+            if network is loaded.network or halves_among(tensors_of(network)):
+                nn.Module.float(network)
+            nn.Module.requires_grad_(network, False)
         classifier = _classifier(loaded, spec)
         move(classifier, device)
         switch_to_eval(classifier)
