@@ -6,8 +6,9 @@ BIN := .venv/bin
 demo: .venv/bin/lpaa
 	$(BIN)/lpaa demo
 
+# Idle OpenMP threads would spin on the core that the other process needs.
 test: .venv/installed
-	$(BIN)/pytest
+	OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses 2
 
 lint: .venv/installed
 	$(BIN)/ruff check .
