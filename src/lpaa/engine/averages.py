@@ -20,6 +20,7 @@ from lpaa.engine.graphs import (
     substitute,
 )
 from lpaa.engine.layers import Affine, Layer
+from lpaa.engine.products import row_strides
 from lpaa.engine.trace import value_of
 
 aten = torch.ops.aten
@@ -82,7 +83,7 @@ def _take_once_per_image(node: Node, images: int) -> None:
     inputs, outputs = value_of(x).shape[1], whole[1]
 
     def dense(shape: tuple[int, ...], operation: Callable[..., Tensor], *args: object) -> Node:
-        strides = torch.empty(shape, device="meta").stride()
+        strides = row_strides(shape, len(shape) - 1)
         return insert_before(node, operation, *args, shape=torch.Size(shape), strides=strides)
 
     if layer.is_convolution:
