@@ -12,6 +12,7 @@ from torch.fx import Graph, Node
 from lpaa.engine.formulas import FORMULAS
 from lpaa.engine.graphs import RESHAPES, is_movable, substitute
 from lpaa.engine.layers import Layer
+from lpaa.engine.products import row_strides
 from lpaa.engine.trace import Memory, Value, value_of
 
 aten = torch.ops.aten
@@ -98,7 +99,7 @@ def _narrow_to(graph: Graph, token: _Token, selections: set[Node]) -> None:
 
 
 def _dense(value: Value, shape: torch.Size) -> Value:
-    return replace(value, shape=shape, strides=torch.empty(shape, device="meta").stride())
+    return replace(value, shape=shape, strides=row_strides(shape, len(shape) - 1))
 
 
 def _convert(reader: Node, source: Node, operation: Callable[..., Tensor], to: torch.Size) -> None:
