@@ -8,8 +8,10 @@ import pytest
 import torch
 import torch.nn.functional as F
 from helpers import Apply, engine_for, gradient, small_batch, small_net
+from timm.layers import DropPath
 from torch import nn
 from torch.testing import assert_close
+from torchvision.ops import StochasticDepth as Depth
 
 import lpaa
 from lpaa.bench.predict import logits_for
@@ -123,6 +125,30 @@ def test_one_out_of_reach_is_refused_before_it_learns():
 
     assert torch.equal(network[1].running_var, net()[1].running_var)
     network.eval()
+    assert torch.equal(lpaa.FGSM()(model, X, Y), lpaa.FGSM()(net(), X, Y))
+
+
+@pytest.mark.parametrize(
+    "layer", [nn.Dropout(), nn.Dropout2d(), nn.AlphaDropout(), DropPath(0.5), Depth(0.5, "row")]
+)
+def test_one_out_of_reach_is_refused_while_it_drops(layer):
+    network = nn.Sequential(layer.train(), net())
+    model = Keeping(None, lambda _: network)
+
+    with pytest.raises(lpaa.InputError, match=r"Call eval\(\) on that network"):
+        lpaa.FGSM()(model, X, Y)
+
+    network.eval()
+    assert torch.equal(lpaa.FGSM()(model, X, Y), lpaa.FGSM()(net(), X, Y))
+
+
+@pytest.mark.parametrize(
+    "drop", [nn.Dropout(0), lambda x: nn.Dropout(1e-9)(x), lambda x: nn.functional.dropout(x, 1e-9)]
+)
+def test_dropout_that_no_switch_would_change_is_let_be(drop):
+    network = net()
+    model = Keeping(None, lambda _: lambda x: network(drop(x)))
+
     assert torch.equal(lpaa.FGSM()(model, X, Y), lpaa.FGSM()(net(), X, Y))
 
 

@@ -1,17 +1,17 @@
 """Fixed test images. No choice of path may depend on which images happened to come first."""
 
 from functools import lru_cache, partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 
-from lpaa.engine.callers_model import may_call_others, modules_of, placement_of, tensors_of
+from lpaa.engine.callers_model import may_call_others, modules_of, placement_of
 from lpaa.engine.outputs import Unsquashed, gives_probabilities, logits_of, scores_of
+from lpaa.engine.outsiders import run_watched
 from lpaa.engine.stand_in import in_eval_mode
-from lpaa.engine.state import must_surface, own_autograd_state, uncompiled, without_tf32
+from lpaa.engine.state import must_surface, own_autograd_state, without_tf32
 from lpaa.errors import InputError, first_line
 
 
@@ -45,7 +45,7 @@ def probe(model: nn.Module, shape: tuple[int, ...], name: str = "The surrogate")
     with own_autograd_state(device), in_eval_mode(model) as ready, without_tf32(device):
         image, modules = probe_images(shape)[:1].to(device, dtype), modules_of(ready)
         try:
-            run = partial(_watched, ready, name) if may_call_others(modules) else ready
+            run = partial(run_watched, ready, name) if may_call_others(modules) else ready
             scores = scores_of(run(image.clone()))
         except Exception as error:  # the user's code
             if must_surface(error):
@@ -64,36 +64,6 @@ def probe(model: nn.Module, shape: tuple[int, ...], name: str = "The surrogate")
         if not gives_probabilities(ready, image, scores):
             return Probed(model, logits_of(scores))
         return Probed(Unsquashed(model), logits_of(Unsquashed(ready)(image.clone())))
-
-
-def _watched(model: nn.Module, name: str, image: Tensor) -> Any:
-    try:
-        with uncompiled(), _NoOutsideTraining(model, name):
-            return model(image.clone())
-    except Exception as error:  # it may still run as it is
-        if must_surface(error):
-            raise
-    return model(image)
-
-
-class _NoOutsideTraining(TorchFunctionMode):
-    """A network in a global or a closure cannot be switched, and would learn from our images."""
-
-    def __init__(self, model: nn.Module, name: str) -> None:
-        super().__init__()
-        self._own, self._name = set(map(id, tensors_of(model))), name
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        is_learning = func is F.batch_norm and kwargs["training"] and args[1] is not None
-        if is_learning and id(args[1]) not in self._own:
-            raise InputError(
-                f"{self._name} calls a network in train mode that is none of its attributes, so "
-                "lpaa cannot switch it. Call eval() on that network."
-            )
-        result = func(*args, **kwargs)
-        self._own.add(id(result))  # some instance norms pass statistics that they have just made
-        return result
 
 
 def _require_images_apart(model: nn.Module, image: Tensor, name: str) -> None:
