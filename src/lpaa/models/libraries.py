@@ -1,8 +1,6 @@
 """Models of timm, torchvision and Hugging Face, with the preprocessing of their weights."""
 
-import gc
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable
 from difflib import get_close_matches
 from functools import partial
 from pathlib import Path
@@ -12,27 +10,16 @@ import numpy as np
 from PIL import Image
 from torch import nn
 
+from lpaa.engine.state import without_collections
 from lpaa.errors import InputError, first_line, needs_extra
 from lpaa.models.checkpoints import read_checkpoint, trained, unwrapped
 from lpaa.models.loaded import Loaded
 from lpaa.models.specs import Spec
 
 
-@contextmanager
-def _without_collections() -> Iterator[None]:
-    """Looking for garbage among an import's new objects is a tenth of its time, and finds none."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
-
-
 def timm_name(spec: Spec) -> str:
     """The full name, with the tag that says which weights it means."""
-    with _without_collections():
+    with without_collections():  # they take a tenth of an import's time, and find nothing
         import timm
 
     name, known = spec.reference, timm.list_pretrained()
