@@ -44,7 +44,7 @@ def model_clock(device: torch.device, *, checks: bool = False) -> Iterator[Calla
     With `checks`, that includes its passes in the checks before a run. While the cores work
     apart, what each does outside the surrogate counts against it, over their number.
     """
-    spans, places, cores = [], [(Engine, "evaluate")], worker_count()
+    spans, places, cores = [], [], worker_count()
     if checks:
         places += [(Engine, "exact_gradient"), (predict, "logits_for")]
         places += [(engine, "probe"), (inspected, "probe")]
@@ -65,6 +65,12 @@ def model_clock(device: torch.device, *, checks: bool = False) -> Iterator[Calla
 
         return timed
 
+    def checked_apart(running: Engine, *args: Any) -> Any:
+        # The check that the model has not changed would wait for the first gradient.
+        if running._path:
+            running._kept  # noqa: B018
+        return evaluate(running, *args)
+
     def apart(workers: Workers, work: Any, items: Any, fold: Any, meanwhile: Any) -> None:
         on_cores(workers, clocked(work, -1), items, clocked(fold, -1), meanwhile)
 
@@ -74,9 +80,10 @@ def model_clock(device: torch.device, *, checks: bool = False) -> Iterator[Calla
         _wait()
         return sum(start.elapsed_time(end) for start, end, _ in spans) / 1000
 
-    on_cores = clocked(Workers.fold)
+    on_cores, evaluate = clocked(Workers.fold), clocked(Engine.evaluate)
     with ExitStack() as stack:
         stack.enter_context(patch.object(Workers, "fold", apart))
+        stack.enter_context(patch.object(Engine, "evaluate", checked_apart))
         for owner, name in places:
             stack.enter_context(patch.object(owner, name, clocked(getattr(owner, name))))
         yield total
