@@ -83,6 +83,49 @@ def test_a_hooked_model_whose_logits_may_leave_the_device(device, last):
     assert engine.precision == "fused" or last is torch.Tensor.cpu
 
 
+@pytest.mark.parametrize("device", GPUS)
+def test_a_listed_network_may_stay_on_the_host(device):
+    images, labels = small_batch(4, dtype=torch.float32)
+    model = nn.Sequential(small_net(dtype=torch.float32), Apply(torch.clone))
+    model.average = [small_net(1, torch.float32)]
+
+    assert lpaa.FGSM().run(model.to(device), images, labels, precision="fused").precision == "fused"
+
+
+class Recurrent(nn.Module):
+    def __init__(self):
+        super().__init__()
+        with seeded(0):
+            self.rows = nn.LSTM(3, 10, batch_first=True)
+
+    def forward(self, images):
+        return self.rows(images.mean(3).mT)[0].sum(1)
+
+
+class FromHost(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.net = small_net(dtype=torch.float32)
+
+    def forward(self, images):
+        return self.net(images - torch.ones(3, 1, 1).to(images) / 2)
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("precision", ["fp32", "fused"])
+@pytest.mark.parametrize("kind", [Recurrent, FromHost])
+def test_models_that_cudnn_or_a_capture_refuses(kind, precision):
+    (images, labels), model = small_batch(4, dtype=torch.float32), kind().eval()
+    expected = gradient(model, images, labels)
+    engine = engine_for(model.cuda(), precision=precision)
+
+    found = engine.evaluate(images.cuda(), labels.cuda()).gradient.cpu()
+
+    assert (found - expected).norm() < 0.05 * expected.norm()
+    assert engine.precision == precision
+    assert torch.backends.cudnn.enabled
+
+
 PLACED = """
 class Placed(Colours):
     def __init__(self):

@@ -3,7 +3,8 @@
 from collections import OrderedDict
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
-from itertools import chain
+from itertools import chain, groupby
+from operator import attrgetter
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -79,8 +80,10 @@ def _fingerprint(modules: Sequence[nn.Module], logits: Tensor) -> Hashable:
     for module in modules:
         structure += id(module), *chain(*hooks_of(module))
         tensors += filter(_has_norm, (*module._parameters.values(), *module._buffers.values()))
+    norms: list[float] = []
     with torch.no_grad():
-        norms = torch.stack(torch._foreach_norm(tensors)).tolist() if tensors else []
+        for _, together in groupby(tensors, key=attrgetter("device")):  # `cuda()` misses lists
+            norms += torch.stack(torch._foreach_norm([*together])).tolist()
     versions = [(t.data_ptr(), 0 if t.is_inference() else t._version) for t in tensors]
     return tuple(structure), tuple(versions), tuple(norms), tuple(logits.flatten().tolist())
 

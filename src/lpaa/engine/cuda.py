@@ -14,6 +14,7 @@ from lpaa.engine.graphs import apply_rules, sole_source, substitute
 from lpaa.engine.layers import Affine, Layer, by_channel
 from lpaa.engine.lower import Kernel, Kernels
 from lpaa.engine.program import Program
+from lpaa.engine.state import without_collections
 from lpaa.engine.trace import value_of
 
 aten = torch.ops.aten
@@ -122,7 +123,8 @@ class Replay:
         self._program = program  # owns the weights that the captured kernels read
         self._inputs = points.clone(), labels.clone()
         self._graph = torch.cuda.CUDAGraph()
-        with torch.cuda.device(points.device):
+        # Freeing another graph would spoil the capture.
+        with torch.cuda.device(points.device), without_collections():
             stream = torch.cuda.Stream()
             stream.wait_stream(torch.cuda.current_stream())
             with torch.cuda.stream(stream):

@@ -155,10 +155,21 @@ class Fast:
                 opening = PATHS["fused"].kernels(device, backward=False)
             lower(graph, forward, backward, workers, opening)
             steps = Program(graph)
-        program = Replay(steps, *example) if device.type == "cuda" else steps
+        program = _captured(steps, *example) if device.type == "cuda" else steps
         known = self._use.gradients
         check(self._path, partial(self._run, program, rows), self._exact, probes[1:], known)
         return program
+
+
+def _captured(steps: Program, points: Tensor, labels: Tensor) -> Runnable:
+    """A model that copies tensors from the host cannot be captured, and still gains the rest."""
+    try:
+        return Replay(steps, points, labels)
+    except RuntimeError as error:
+        if must_surface(error):
+            raise
+        log.debug("Could not capture a CUDA graph.", exc_info=True)
+        return steps
 
 
 def _tiled(tensor: Tensor, rows: int) -> Tensor:

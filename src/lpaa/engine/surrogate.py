@@ -1,6 +1,7 @@
 """A surrogate is one operation: an objective's loss and input gradient at some points."""
 
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from functools import cached_property
 from typing import NamedTuple
 
@@ -9,8 +10,9 @@ from torch import Tensor, nn
 from torch.autograd.graph import get_gradient_edge
 
 from lpaa.engine.batch_norm import guard_norms
+from lpaa.engine.callers_model import modules_of
 from lpaa.engine.stand_in import StandIn, all_held
-from lpaa.engine.state import without_tf32
+from lpaa.engine.state import without_cudnn, without_tf32
 from lpaa.errors import InputError
 
 Objective = Callable[[Sequence[nn.Module], Tensor, Tensor], Tensor]
@@ -46,8 +48,10 @@ def differentiate(
 ) -> Evaluation:
     with torch.enable_grad():
         points = points.detach().requires_grad_()
-        # A copy, because some models normalise their input in place.
-        loss = objective(models, points.clone(), labels)
+        # cuDNN's recurrent layers have no backward pass in eval mode.
+        with without_cudnn() if points.is_cuda and _has_recurrence(models) else nullcontext():
+            # A copy, because some models normalise their input in place.
+            loss = objective(models, points.clone(), labels)
         gradient = None
         if loss.requires_grad:
             # Given tensors, it would switch off a trace's modes while a user's hooks run.
@@ -61,6 +65,10 @@ def differentiate(
             "Remove any no_grad, detach or NumPy step from its forward pass."
         )
     return Evaluation(loss.detach(), gradient)
+
+
+def _has_recurrence(models: Sequence[nn.Module]) -> bool:
+    return any(isinstance(each, nn.RNNBase) for each in modules_of(*models))
 
 
 class Exact:
