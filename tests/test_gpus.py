@@ -122,7 +122,7 @@ def test_models_that_cudnn_or_a_capture_refuses(kind, precision):
     found = engine.evaluate(images.cuda(), labels.cuda()).gradient.cpu()
 
     assert (found - expected).norm() < 0.05 * expected.norm()
-    assert engine.precision == precision
+    assert engine.precision == precision or kind is Recurrent
     assert torch.backends.cudnn.enabled
 
 

@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from lpaa.data.images import read_image
 from lpaa.defenses import Defense
 from lpaa.engine.callers_model import modules_of, placement_of, scratch_buffers
+from lpaa.engine.layouts import in_usual_layout
 from lpaa.engine.outputs import logits_of
 from lpaa.engine.stand_in import in_float32
 from lpaa.engine.state import is_out_of_memory, own_autograd_state, without_tf32
@@ -68,7 +69,7 @@ def _logits(
     device, dtype = placement_of(model)
     try:
         with scratch_buffers(modules):  # so that no batch leaves anything for the next
-            images = (pixels.to(device).contiguous().float() / 255).to(dtype)
+            images = (in_usual_layout(pixels.to(device)).float() / 255).to(dtype)
             logits = defense.logits(model, images, ids) if defense else logits_of(model(images))
     except RuntimeError as error:
         if len(pixels) == 1 or not is_out_of_memory(error):

@@ -10,6 +10,7 @@ from typing import Any, ClassVar
 
 from torch import Tensor, nn
 
+from lpaa.engine.layouts import in_usual_layout
 from lpaa.engine.outputs import logits_of
 
 
@@ -33,7 +34,7 @@ class Defense(ABC):
         """Change (N, C, H, W) images in [0, 1]. Their ids key any random draws."""
 
     def logits(self, model: nn.Module, images: Tensor, ids: Sequence[str]) -> Tensor:
-        return logits_of(model(self(images, ids)))
+        return logits_of(model(in_usual_layout(self(images, ids))))
 
     @property
     def passes(self) -> int:

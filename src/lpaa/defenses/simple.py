@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from lpaa.attacks.keys import Keys
 from lpaa.defenses import Defense
+from lpaa.engine.layouts import in_usual_layout
 from lpaa.engine.outputs import logits_of
 from lpaa.engine.resizing import resized, size_of
 from lpaa.errors import require_count
@@ -45,7 +46,8 @@ class JPEG(Defense):
         for pixels in (images * 255).round().byte().permute(0, 2, 3, 1).squeeze(3).cpu().numpy():
             Image.fromarray(pixels).save(file := io.BytesIO(), "JPEG", quality=self.quality)
             decoded.append(np.atleast_3d(np.array(Image.open(file))))
-        return torch.from_numpy(np.stack(decoded)).permute(0, 3, 1, 2).contiguous().to(images) / 255
+        channels_first = torch.from_numpy(np.stack(decoded)).permute(0, 3, 1, 2)
+        return in_usual_layout(channels_first).to(images) / 255
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -15,7 +15,9 @@ from lpaa.engine.cache import PROGRAMS_KEPT, Cache, Use
 from lpaa.engine.check import check
 from lpaa.engine.concatenation import GrowingConcatenation
 from lpaa.engine.cuda import Replay
+from lpaa.engine.faint import differentiate_lifted
 from lpaa.engine.graphs import discarding
+from lpaa.engine.layouts import ViewsThatCopy
 from lpaa.engine.lower import lower, mark_opening
 from lpaa.engine.paths import PATHS, Path, rows_per_program
 from lpaa.engine.probes import probe_images
@@ -136,8 +138,9 @@ class Fast:
         def gradient(models: Sequence[nn.Module], points: Tensor, labels: Tensor) -> Evaluation:
             points = points.to(dtype, memory_format=torch.channels_last)
             attention = UnfusedAttention() if device.type == "cpu" else nullcontext()
-            with attention, GrowingConcatenation():
-                return differentiate(self._objective, models, points, labels)
+            take = differentiate_lifted if self._path.integer_backward else differentiate
+            with attention, GrowingConcatenation(), ViewsThatCopy():
+                return take(self._objective, models, points, labels)
 
         forward = self._path.kernels(device, backward=False)
         # A smoothed gradient is so uneven that one step per image would round much of it to zero.

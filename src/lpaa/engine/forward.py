@@ -9,6 +9,7 @@ from lpaa.engine.attention import UnfusedAttention
 from lpaa.engine.callers_model import placement_of
 from lpaa.engine.concatenation import GrowingConcatenation
 from lpaa.engine.graphs import discarding
+from lpaa.engine.layouts import ViewsThatCopy
 from lpaa.engine.library_code import is_library_code
 from lpaa.engine.lower import lower
 from lpaa.engine.outputs import logits_of
@@ -34,7 +35,7 @@ class FusedForward:
         stand_in, self._workers = StandIn(model, torch.float32), Workers()
 
         def forward(image: Tensor) -> list[Tensor]:
-            with UnfusedAttention(), GrowingConcatenation():
+            with UnfusedAttention(), GrowingConcatenation(), ViewsThatCopy():
                 return [logits_of(stand_in.model(image.clone(memory_format=torch.channels_last)))]
 
         probes = probe_images(shape)

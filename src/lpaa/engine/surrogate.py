@@ -11,6 +11,7 @@ from torch.autograd.graph import get_gradient_edge
 
 from lpaa.engine.batch_norm import guard_norms
 from lpaa.engine.callers_model import modules_of
+from lpaa.engine.layouts import in_usual_layout
 from lpaa.engine.stand_in import StandIn, all_held
 from lpaa.engine.state import without_cudnn, without_tf32
 from lpaa.errors import InputError
@@ -83,7 +84,7 @@ class Exact:
 
     def __call__(self, points: Tensor, labels: Tensor) -> Evaluation:
         with without_tf32(points.device), all_held(self.stand_ins) as models:
-            return differentiate(self._loss, models, points.contiguous(), labels)
+            return differentiate(self._loss, models, in_usual_layout(points), labels)
 
     def _loss(self, models: Sequence[nn.Module], points: Tensor, labels: Tensor) -> Tensor:
         return guard_norms(self._objective(models, points, labels))

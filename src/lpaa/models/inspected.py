@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from lpaa.engine.forward import fused_forward
+from lpaa.engine.layouts import in_usual_layout
 from lpaa.engine.outputs import logits_of, runs_outside_torch
 from lpaa.engine.probes import Probed, WrongShape, probe
 from lpaa.engine.resizing import Sized, resized, size_of
@@ -97,7 +98,7 @@ def _with_channels(images: Tensor, channels: int) -> Tensor:
     if channels < 3:
         colour = (colour * images.new_tensor(_LUMA)[:, None, None]).sum(1, keepdim=True)
     if channels % 2:
-        return colour.contiguous()
+        return in_usual_layout(colour)
     return torch.cat([colour, torch.ones_like(images[:, :1]) if present % 2 else images[:, -1:]], 1)
 
 

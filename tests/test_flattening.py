@@ -1,0 +1,73 @@
+"""Models that flatten a map with `view`, as LeNet and AlexNet are often written."""
+
+import pytest
+import torch
+from helpers import GPUS, Apply, gradient, seeded, small_batch
+from test_fast_paths import errors
+from torch import nn
+from torch.testing import assert_close
+
+import lpaa
+from lpaa.bench.predict import logits_for
+from lpaa.engine.forward import FusedForward
+
+
+def flatten(maps):
+    return maps.view(len(maps), -1)
+
+
+def lenet(channels=3, flatten=flatten):
+    with seeded(0):
+        layers = nn.Conv2d(channels, 8, 5), nn.Tanh(), nn.MaxPool2d(2), Apply(flatten)
+        return nn.Sequential(*layers, nn.Linear(128, 5)).eval()
+
+
+@pytest.mark.parametrize("device", ["cpu", *GPUS])
+@pytest.mark.parametrize("channels", [1, 3])
+def test_it_takes_a_fast_path(channels, device):
+    found = errors(lenet(channels), "fused", (channels, 12, 12), device=device)
+
+    assert found.max() < (1e-4 if device == "cpu" else 0.1)
+
+
+def test_it_is_scored_on_fused_kernels():
+    images, model = small_batch(3, dtype=torch.float32)[0], lenet()
+
+    with torch.no_grad():
+        assert_close(FusedForward(model, images.shape[1:])(images), model(images))
+
+
+@pytest.mark.parametrize("through_view", [False, True])
+def test_a_write_that_a_copy_would_lose_keeps_the_exact_path(through_view):
+    def shared(maps):
+        flat = flatten(maps)
+        (flat if through_view else maps).mul_(1.01)
+        return maps.flatten(1) if through_view else flat
+
+    (images, labels), model = small_batch(2, dtype=torch.float32), lenet(flatten=shared)
+    model[2] = nn.AvgPool2d(2)
+
+    result = lpaa.FGSM().run(model, images, labels, precision="fused")
+
+    assert result.precision == "fp32"
+
+
+@pytest.mark.parametrize("defense", ["bit", "jpeg", "resize-pad", None])
+def test_grey_images_reach_it_in_the_usual_layout(defense):
+    model = lenet(1)
+    pixels = (small_batch(2, (12, 12, 1))[0] * 255).byte().permute(0, 3, 1, 2)
+    usual = pixels.clone(memory_format=torch.contiguous_format)
+    chosen, forgiving = defense and lpaa.get_defense(defense), lenet(1, nn.Flatten())
+
+    found = logits_for(model, pixels, chosen, "ab")
+
+    assert_close(found, logits_for(forgiving, usual, chosen, "ab"))
+
+
+def test_so_do_points_of_a_view():
+    model, (images, labels) = lenet(1), small_batch(2, (1, 12, 12), dtype=torch.float32)
+    engine = lpaa.engine.engine.Engine(model, lpaa.Objective(), images.shape[1:], workload=0)
+
+    found = engine.evaluate(images.clone(memory_format=torch.channels_last), labels).gradient
+
+    assert_close(found, gradient(model, images, labels))
