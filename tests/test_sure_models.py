@@ -9,7 +9,7 @@ import lpaa
 from lpaa.engine.check import agreement
 from lpaa.engine.engine import Engine
 
-PATHS = ["int8", "int8-backward", pytest.param("int8-mixed", marks=needs_vnni)]
+PATHS = ["int8", "int8-backward", "bf16", pytest.param("int8-mixed", marks=needs_vnni)]
 
 
 def sure_of_class_4(lead):
@@ -28,8 +28,8 @@ def evaluated(model, precision, images, labels):
 
 @needs_x86
 @pytest.mark.parametrize("precision", PATHS)
-@pytest.mark.parametrize("lead", [50, 80])
-def test_integers_keep_a_faint_gradient_beside_a_usual_one(precision, lead):
+@pytest.mark.parametrize("lead", [50, 90])
+def test_rounding_keeps_a_faint_gradient_beside_a_usual_one(precision, lead):
     model, labels = sure_of_class_4(lead), torch.tensor([4, 0])
     images = small_batch(2, (3, 64, 64), dtype=torch.float32)[0]
 

@@ -1,4 +1,4 @@
-"""A sure model's gradient is fainter than the least step that integer layers can take."""
+"""A sure model's gradient is fainter than integer layers or bfloat16 can hold."""
 
 from collections.abc import Sequence
 
@@ -23,4 +23,4 @@ def differentiate_lifted(
         return loss * torch.where(is_faint, _LIFT, 1.0).float()
 
     loss, gradient = differentiate(lifted, models, points, labels)
-    return Evaluation(loss * drops[0], gradient.float() * drops[0].view(-1, 1, 1, 1))
+    return Evaluation(loss * drops[0], gradient * drops[0].view(-1, 1, 1, 1))

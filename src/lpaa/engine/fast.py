@@ -138,7 +138,7 @@ class Fast:
         def gradient(models: Sequence[nn.Module], points: Tensor, labels: Tensor) -> Evaluation:
             points = points.to(dtype, memory_format=torch.channels_last)
             attention = UnfusedAttention() if device.type == "cpu" else nullcontext()
-            take = differentiate_lifted if self._path.integer_backward else differentiate
+            take = differentiate if self._path is PATHS["fused"] else differentiate_lifted
             with attention, GrowingConcatenation(), ViewsThatCopy():
                 return take(self._objective, models, points, labels)
 
