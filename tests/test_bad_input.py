@@ -1,9 +1,10 @@
 import pytest
 import torch
-from helpers import EPS, gradient, small_batch, small_net
+from helpers import EPS, Apply, gradient, small_batch, small_net
 from torch import nn
 
 import lpaa
+from lpaa.engine.probes import probe
 
 X, Y = small_batch()
 
@@ -169,3 +170,26 @@ def test_a_direction_may_be_grey_and_a_start_shared():
 def test_a_misplaced_part_is_named(parts, message):
     with pytest.raises(lpaa.InputError, match=message):
         lpaa.Attack(**parts)(small_net(), X, Y)
+
+
+def test_the_command_line_names_what_stops_a_gradient(cli, work):
+    (work / "other.py").write_text(
+        "import torch\n"
+        "from helpers import Apply\n"
+        "through = Apply(lambda images: torch.from_numpy(images.numpy()))\n"
+        "def net(): return torch.nn.Sequential(through, torch.nn.Flatten())\n"
+    )
+
+    status, _, error = cli("attack", "data", "--surrogate=other.py:net", "--out=run", "--force")
+
+    assert status == 2
+    assert "cannot take its gradient: Can't call numpy()" in error
+
+
+def test_scores_that_once_sum_to_one_are_no_probabilities():
+    def halves(images):
+        return images.mean((2, 3))[:, :2] / 2  # which sum to 1 on a white image
+
+    model = Apply(halves)
+
+    assert probe(model, (3, 12, 12)).model is model

@@ -1,15 +1,17 @@
-"""Models that flatten a map with `view`, as LeNet and AlexNet are often written."""
+"""Models that flatten a map with `view` or `squeeze`, as those written by hand often do."""
 
 import pytest
 import torch
-from helpers import GPUS, Apply, gradient, seeded, small_batch
+from helpers import GPUS, Apply, engine_for, gradient, seeded, small_batch
 from test_fast_paths import errors
 from torch import nn
 from torch.testing import assert_close
 
 import lpaa
 from lpaa.bench.predict import logits_for
+from lpaa.engine.engine import Engine
 from lpaa.engine.forward import FusedForward
+from lpaa.models.inspected import Inspected
 
 
 def flatten(maps):
@@ -66,8 +68,44 @@ def test_grey_images_reach_it_in_the_usual_layout(defense):
 
 def test_so_do_points_of_a_view():
     model, (images, labels) = lenet(1), small_batch(2, (1, 12, 12), dtype=torch.float32)
-    engine = lpaa.engine.engine.Engine(model, lpaa.Objective(), images.shape[1:], workload=0)
+    engine = Engine(model, lpaa.Objective(), images.shape[1:], workload=0)
 
     found = engine.evaluate(images.clone(memory_format=torch.channels_last), labels).gradient
 
     assert_close(found, gradient(model, images, labels))
+
+
+def pooling(flatten, *last):
+    with seeded(0):
+        layers = nn.Conv2d(3, 8, 3), nn.Tanh(), nn.AdaptiveAvgPool2d(1), Apply(flatten)
+        return nn.Sequential(*layers, nn.Linear(8, 5), *last).eval()
+
+
+@pytest.mark.parametrize("precision", ["fp32", "fused"])
+@pytest.mark.parametrize("last", [nn.Identity(), nn.BatchNorm1d(5), nn.Softmax(1)])
+def test_a_model_that_squeezes_takes_a_lone_image(last, precision):
+    images, labels = small_batch(1, dtype=torch.float32)
+    squeezing, usual = (pooling(each, last) for each in (torch.squeeze, nn.Flatten()))
+    engine = engine_for(squeezing, precision=precision)
+
+    found = engine.evaluate(images, labels)
+
+    assert_close(found, engine_for(usual, precision="fp32").evaluate(images, labels))
+    assert (engine.precision, engine.gradients) == (precision, 1)
+    assert_close(Inspected(squeezing, (12, 12))(images), Inspected(usual, (12, 12))(images))
+
+
+def test_a_wrong_size_that_a_view_turns_into_rows_is_refused():
+    model = lenet(flatten=lambda maps: maps.view(-1, 128))
+
+    with pytest.raises(lpaa.InputError, match="4 rows for one image"):
+        lpaa.FGSM()(model, *small_batch(2, (3, 20, 20), dtype=torch.float32))
+
+
+def test_pairing_hides_no_batch_statistics():
+    model = pooling(
+        lambda maps: nn.functional.batch_norm(maps, None, None, training=True)[..., 0, 0]
+    )
+
+    with pytest.raises(lpaa.InputError, match="depend on its neighbours"):
+        lpaa.FGSM()(model, *small_batch(2, dtype=torch.float32))

@@ -296,7 +296,8 @@ def _check_moved(moved: Tensor, momentum: Tensor, ids: Sequence[str]) -> None:
         if not math.isfinite(size):
             raise InputError(
                 f"The surrogate's gradient for image {id_} is not finite. "
-                "Check its weights, and that it takes [0, 1] images."
+                "Check its weights. If it cannot take values outside [0, 1], where many attacks "
+                "probe, have it clamp its input."
             )
         if not math.isfinite(change):
             raise InputError(f"The attack's rule gave image {id_} a step that is not finite.")

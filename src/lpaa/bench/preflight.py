@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from lpaa.attacks.attack import Attack
 from lpaa.attacks.objectives import Objective
@@ -17,7 +17,8 @@ from lpaa.data.dataset import Dataset
 from lpaa.data.images import Reader, budget_in_levels, check_image, image_size
 from lpaa.engine.engine import Engine
 from lpaa.engine.resizing import size_of
-from lpaa.errors import InputError
+from lpaa.engine.state import must_surface
+from lpaa.errors import InputError, first_line
 from lpaa.models.classifier import name_of
 from lpaa.models.inspected import Inspected, require_same_classes
 from lpaa.models.specs import LARGEST_SIDE, parse_size
@@ -112,12 +113,23 @@ def check_gradients(engine: Engine, data: Dataset, read: Reader) -> None:
         image = read(item.path) / 255
         # A model that is very sure of one class still has a gradient for another.
         for each in (label, (label + 1) % engine.classes):
-            if engine.exact_gradient(image, each).any():
+            if _gradient(engine, image, each).any():
                 return
     raise InputError(
         "The surrogate's gradient is zero, so no attack can move the images. Remove any rounding, "
         "thresholding or argmax from its forward pass, and check that it takes [0, 1] images."
     )
+
+
+def _gradient(engine: Engine, image: Tensor, label: int) -> Tensor:
+    try:
+        return engine.exact_gradient(image, label)
+    except RuntimeError as error:  # the user's code
+        if must_surface(error):
+            raise
+        raise InputError(
+            f"The surrogate runs, but PyTorch cannot take its gradient: {first_line(error)}."
+        ) from error
 
 
 def check_gradients_of(

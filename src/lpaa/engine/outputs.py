@@ -85,10 +85,23 @@ class Unsquashed(nn.Module):
         return scores.clamp(min=torch.finfo(scores.dtype).tiny).log()
 
 
+class Paired(nn.Module):
+    """A lone image goes in twice, for a model whose `squeeze()` would take its batch axis away."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, images: Tensor) -> Tensor:
+        batch = torch.cat([images, images]) if len(images) == 1 else images
+        return scores_of(self.model(batch))[: len(images)]
+
+
 def gives_probabilities(model: nn.Module, image: Tensor, scores: Tensor) -> bool:
-    """`scores` are the model's for `image`, a batch of one."""
+    """`scores` are the model's for `image`, a batch of one image or of its copies."""
     if not _within_unit(scores):
         return False
+    sums = [float(scores[0].sum())]
     for extreme in (image.round(), torch.zeros_like(image), torch.ones_like(image)):
         with _LastSquash() as squash:
             scores = scores_of(model(extreme))
@@ -96,8 +109,9 @@ def gives_probabilities(model: nn.Module, image: Tensor, scores: Tensor) -> bool
             return True
         if not _within_unit(scores):
             return False
+        sums.append(float(scores[0].sum()))
     if scores.shape[1] > 1:
-        return abs(float(scores.sum()) - 1) < 0.02
+        return all(abs(each - 1) < 0.02 for each in sums)
     # Outside PyTorch, a sigmoid shows only in its range.
     return runs_outside_torch(model)
 

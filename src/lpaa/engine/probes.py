@@ -1,5 +1,6 @@
 """Fixed test images. No choice of path may depend on which images happened to come first."""
 
+from contextlib import suppress
 from functools import lru_cache, partial
 from typing import NamedTuple
 
@@ -8,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from lpaa.engine.callers_model import may_call_others, modules_of, placement_of
-from lpaa.engine.outputs import Unsquashed, gives_probabilities, logits_of, scores_of
+from lpaa.engine.outputs import Paired, Unsquashed, gives_probabilities, logits_of, scores_of
 from lpaa.engine.outsiders import run_watched
 from lpaa.engine.stand_in import in_eval_mode
 from lpaa.engine.state import must_surface, own_autograd_state, without_tf32
@@ -21,7 +22,7 @@ class WrongShape(InputError):
 
 class Probed(NamedTuple):
     model: nn.Module
-    """The model itself, or a wrapper that undoes its softmax."""
+    """The model itself, or a wrapper that undoes its softmax or pairs a lone image."""
     logits: Tensor
     """(1, classes), for the first probe image."""
 
@@ -40,10 +41,21 @@ def probe_images(shape: tuple[int, ...], count: int = 4, seed: int = 0) -> Tenso
 
 
 def probe(model: nn.Module, shape: tuple[int, ...], name: str = "The surrogate") -> Probed:
+    try:
+        return _probe(model, shape, name, copies=1)
+    except WrongShape:
+        with suppress(WrongShape):
+            giving_logits, logits = _probe(model, shape, name, copies=2)
+            return Probed(Paired(giving_logits), logits[:1])
+        raise
+
+
+def _probe(model: nn.Module, shape: tuple[int, ...], name: str, copies: int) -> Probed:
     device, dtype = placement_of(model)
     refusal = f"{name} cannot take images of shape {tuple(shape)}"
     with own_autograd_state(device), in_eval_mode(model) as ready, without_tf32(device):
-        image, modules = probe_images(shape)[:1].to(device, dtype), modules_of(ready)
+        image = probe_images(shape)[:1].to(device, dtype).expand(copies, *shape)
+        modules = modules_of(ready)
         try:
             run = partial(run_watched, ready, name) if may_call_others(modules) else ready
             scores = scores_of(run(image.clone()))
@@ -56,11 +68,10 @@ def probe(model: nn.Module, shape: tuple[int, ...], name: str = "The surrogate")
                     "its tensors on its input's device, or choose another --device."
                 ) from error
             raise WrongShape(f"{refusal}: {first_line(error)}.") from error
-        if len(scores) != 1:
-            rows = f"it gives {len(scores)} rows for one image, as a squeeze() at its end would"
-            raise WrongShape(f"{refusal}: {rows}.")
-        if any(map(_uses_batch_statistics, modules)):
-            _require_images_apart(ready, image, name)
+        if len(scores) != copies:
+            raise WrongShape(f"{refusal}: it gives {len(scores)} rows for one image.")
+        if copies > 1 or any(map(_uses_batch_statistics, modules)):
+            _require_images_apart(ready, image[:1], name)
         if not gives_probabilities(ready, image, scores):
             return Probed(model, logits_of(scores))
         return Probed(Unsquashed(model), logits_of(Unsquashed(ready)(image.clone())))

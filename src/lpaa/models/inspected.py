@@ -4,6 +4,7 @@ import logging
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
+from itertools import takewhile
 from typing import Any
 
 import torch
@@ -11,7 +12,7 @@ from torch import Tensor, nn
 
 from lpaa.engine.forward import fused_forward
 from lpaa.engine.layouts import in_usual_layout
-from lpaa.engine.outputs import logits_of, runs_outside_torch
+from lpaa.engine.outputs import Unsquashed, logits_of, runs_outside_torch
 from lpaa.engine.probes import Probed, WrongShape, probe
 from lpaa.engine.resizing import Sized, resized, size_of
 from lpaa.errors import InputError
@@ -38,7 +39,8 @@ class Inspected(Sized):
             self.is_published or probe(model, self.shape).logits.allclose(probed.logits, atol=1e-5)
         ):
             self.fingerprint = []  # it draws random numbers
-        if probed.model is not model and not quiet:
+        wrappers = takewhile(lambda each: each is not model, probed.model.modules())
+        if Unsquashed in map(type, wrappers) and not quiet:
             log.info("%s returns probabilities. Using the logits behind them.", self.name)
         self._logits = probed.model
         self._fused: Callable[[Tensor], Tensor] | None = None
