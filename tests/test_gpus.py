@@ -111,18 +111,18 @@ class FromHost(nn.Module):
         return self.net(images - torch.ones(3, 1, 1).to(images) / 2)
 
 
-@pytest.mark.cuda
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
 @pytest.mark.parametrize("precision", ["fp32", "fused"])
 @pytest.mark.parametrize("kind", [Recurrent, FromHost])
-def test_models_that_cudnn_or_a_capture_refuses(kind, precision):
+def test_recurrent_layers_and_host_tensors(kind, precision, device):
     (images, labels), model = small_batch(4, dtype=torch.float32), kind().eval()
     expected = gradient(model, images, labels)
-    engine = engine_for(model.cuda(), precision=precision)
+    engine = engine_for(model.to(device), precision=precision)
 
-    found = engine.evaluate(images.cuda(), labels.cuda()).gradient.cpu()
+    found = engine.evaluate(images.to(device), labels.to(device)).gradient.cpu()
 
     assert (found - expected).norm() < 0.05 * expected.norm()
-    assert engine.precision == precision or kind is Recurrent
+    assert engine.precision == precision
     assert torch.backends.cudnn.enabled
 
 

@@ -111,12 +111,19 @@ def lower(
             node.target = guarded_backward
         elif operation in FUSED_ON_CPU:
             node.target = partial(with_dense_rows, operation)
+        elif operation is aten.mkldnn_rnn_layer.default:
+            node.target = _recurrent_layer
         elif node.op == "call_function" and is_movable(node):
             if operation in RESHAPES:
                 # Our kernels give channels-last results, which the trace may not have had.
                 node.target = torch.reshape
             elif operation in _IN_PLACE and not node.kwargs and overwritable(node):
                 substitute(node, _IN_PLACE[operation], *node.args)
+
+
+def _recurrent_layer(*args: Any) -> Any:
+    with torch.enable_grad():  # or it would not keep what its backward pass reads
+        return aten.mkldnn_rnn_layer.default(*args)
 
 
 def _mask_in_place(gradient: Tensor, *rest: Any) -> Tensor:
