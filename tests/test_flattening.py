@@ -95,6 +95,27 @@ def test_a_model_that_squeezes_takes_a_lone_image(last, precision):
     assert_close(Inspected(squeezing, (12, 12))(images), Inspected(usual, (12, 12))(images))
 
 
+def test_so_does_its_export_with_a_batch_of_one(tmp_path):
+    images, file = small_batch(3, dtype=torch.float32)[0], tmp_path / "net.pt2"
+    torch.export.save(torch.export.export(pooling(torch.squeeze), (images[:1],)), file)
+
+    assert_close(lpaa.load_model(str(file))(images), pooling(nn.Flatten())(images))
+
+
+def test_it_may_draw_random_numbers():
+    model = pooling(torch.squeeze, Apply(lambda logits: logits + torch.randn_like(logits)))
+
+    assert Inspected(model, (12, 12)).classes == 5
+
+
+@pytest.mark.parametrize("rows", [2, 3])
+def test_a_model_of_one_batch_size_is_refused(rows):
+    model = pooling(lambda maps: maps.view(rows, 8))
+
+    with pytest.raises(lpaa.InputError, match="cannot take images"):
+        lpaa.FGSM()(model, *small_batch(4, dtype=torch.float32))
+
+
 def test_a_wrong_size_that_a_view_turns_into_rows_is_refused():
     model = lenet(flatten=lambda maps: maps.view(-1, 128))
 

@@ -124,7 +124,7 @@ def check_gradients(engine: Engine, data: Dataset, read: Reader) -> None:
 def _gradient(engine: Engine, image: Tensor, label: int) -> Tensor:
     try:
         return engine.exact_gradient(image, label)
-    except RuntimeError as error:  # the user's code
+    except Exception as error:  # the user's code
         if must_surface(error):
             raise
         raise InputError(

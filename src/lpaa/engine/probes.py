@@ -45,6 +45,7 @@ def probe(model: nn.Module, shape: tuple[int, ...], name: str = "The surrogate")
         return _probe(model, shape, name, copies=1)
     except WrongShape:
         with suppress(WrongShape):
+            _probe(model, shape, name, copies=3)  # or it may take pairs only
             giving_logits, logits = _probe(model, shape, name, copies=2)
             return Probed(Paired(giving_logits), logits[:1])
         raise
@@ -70,7 +71,8 @@ def _probe(model: nn.Module, shape: tuple[int, ...], name: str, copies: int) -> 
             raise WrongShape(f"{refusal}: {first_line(error)}.") from error
         if len(scores) != copies:
             raise WrongShape(f"{refusal}: it gives {len(scores)} rows for one image.")
-        if copies > 1 or any(map(_uses_batch_statistics, modules)):
+        is_suspect = copies == 2 and scores.equal(scores_of(ready(image.clone())))  # and not random
+        if is_suspect or any(map(_uses_batch_statistics, modules)):
             _require_images_apart(ready, image[:1], name)
         if not gives_probabilities(ready, image, scores):
             return Probed(model, logits_of(scores))
@@ -84,8 +86,8 @@ def _require_images_apart(model: nn.Module, image: Tensor, name: str) -> None:
     )
     if not beside_twin.allclose(beside_dark, atol=1e-4 * float(beside_twin.abs().max())):
         raise InputError(
-            f"{name} has batch norm on each batch's own statistics, even in eval mode, so an "
-            "image's logits would depend on its neighbours. Give that layer running statistics, "
+            f"{name} uses each batch's own statistics, even in eval mode, so an image's logits "
+            "would depend on its neighbours. Give its batch norm running statistics, "
             "or wrap the model so that it takes one image at a time."
         )
 

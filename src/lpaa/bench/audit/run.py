@@ -196,8 +196,11 @@ class _Audit:
         try:
             models = [self._inspected(self.spec)]
             preflight.check_gradients_of(models, Objective(), self.data, self.read)
-        except InputError:
-            log.info("%s gives no gradients, so there is no white-box attack.", self.model.name)
+        except InputError as error:
+            cause = f" {error}" if error.__cause__ else ""
+            log.info(
+                "%s gives no gradients, so there is no white-box attack.%s", self.model.name, cause
+            )
             return False
         return True
 
