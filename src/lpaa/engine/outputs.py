@@ -99,17 +99,18 @@ class Paired(nn.Module):
 
 def gives_probabilities(model: nn.Module, image: Tensor, scores: Tensor) -> bool:
     """`scores` are the model's for `image`, a batch of one image or of its copies."""
-    if not _within_unit(scores):
+    whole = 100 if scores.shape[1] > 1 and float(scores[0].sum()) > 98 else 1  # or percentages
+    if not _within_unit(scores / whole):
         return False
-    sums = [float(scores[0].sum())]
+    sums = [float(scores[0].sum()) / whole]
     for extreme in (image.round(), torch.zeros_like(image), torch.ones_like(image)):
         with _LastSquash() as squash:
             scores = scores_of(model(extreme))
         if squash.input_of(scores) is not None:
             return True
-        if not _within_unit(scores):
+        if not _within_unit(scores / whole):
             return False
-        sums.append(float(scores[0].sum()))
+        sums.append(float(scores[0].sum()) / whole)
     if scores.shape[1] > 1:
         return all(abs(each - 1) < 0.02 for each in sums)
     # Outside PyTorch, a sigmoid shows only in its range.

@@ -93,5 +93,6 @@ def _require_images_apart(model: nn.Module, image: Tensor, name: str) -> None:
 
 
 def _uses_batch_statistics(module: nn.Module) -> bool:
-    is_norm = isinstance(module, nn.modules.batchnorm._BatchNorm)
-    return is_norm and (module.training or module.running_mean is None)
+    if isinstance(module, nn.modules.batchnorm._BatchNorm):
+        return module.training or module.running_mean is None
+    return bool(getattr(module, "may_use_batch_statistics", False))

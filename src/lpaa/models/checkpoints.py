@@ -1,6 +1,8 @@
 """Weight files, read without running code from them."""
 
 import argparse
+import logging
+import re
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
@@ -13,15 +15,19 @@ from torch import Tensor, nn
 
 from lpaa.errors import InputError, first_line
 
+log = logging.getLogger("lpaa")
+
 Weights = dict[str, Tensor]
 
 _USUAL_KEYS = ("state_dict", "model_state_dict", "model")
+_SCALAR = np.float64(0).__reduce__()[0]
 # Training scripts save their options and scores beside the weights.
 _HARMLESS: list[Any] = [
     argparse.Namespace,
     type(Path()),
     np.dtype,
-    np.float64(0).__reduce__()[0],
+    _SCALAR,
+    (_SCALAR, "numpy.core.multiarray.scalar"),  # as NumPy 1 named it
     *(type(np.dtype(kind)) for kind in ("f4", "f8", "i4", "i8")),
 ]
 
@@ -42,10 +48,16 @@ def read_checkpoint(path: Path) -> Weights:
     if _is_state_dict(saved):
         return dict(saved)
     inner = [k for k, v in saved.items() if _is_state_dict(v)] if isinstance(saved, Mapping) else []
+    averaged = [key for key in inner if re.search("(^|_)ema", str(key).lower())]
     inner = [key for key in _USUAL_KEYS if key in inner][:1] or inner
     if len(inner) != 1:
         found = f"several state dicts: {', '.join(map(str, inner))}" if inner else "no state dict"
         raise InputError(f"{path} holds {found}. Save model.state_dict() alone.")
+    if averaged and averaged != inner:
+        log.warning(
+            "%s holds %s and %s. Using %s. For the other, save it alone.",
+            path, inner[0], averaged[0], inner[0],
+        )  # fmt: skip
     return dict(saved[inner[0]])
 
 
@@ -83,6 +95,6 @@ def trained(build: Callable[[], nn.Module], weights: Weights, path: Path) -> nn.
             raise InputError(f"{path} is for another network: {detail}.") from None
     for keys, fault in ((missing, "lacks"), (unknown, "has an unknown")):
         for key in keys:
-            if not key.endswith("num_batches_tracked"):
+            if not key.endswith(("num_batches_tracked", "n_averaged")):
                 raise InputError(f"{path} is for another network: it {fault} {key}.")
     return network.eval().requires_grad_(False)

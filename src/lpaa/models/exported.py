@@ -15,10 +15,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from lpaa.engine.halves import halves_among
 from lpaa.engine.outputs import scores_of
 from lpaa.errors import InputError, first_line
 from lpaa.models.batches import in_batches_of
-from lpaa.models.loaded import Loaded
+from lpaa.models.export_modes import eval_arguments, lacks_statistics, require_no_fixed_drops
+from lpaa.models.loaded import Loaded, is_channels_last
 from lpaa.models.specs import Spec
 
 _SCHEMA = 8
@@ -29,7 +31,6 @@ _DTYPES = {
 _FORMATS = {1: torch.contiguous_format, 2: torch.channels_last, 4: torch.preserve_format}
 _ARITHMETIC = "add sub mul floordiv truediv mod neg eq ne lt le gt ge".split()  # noqa: SIM905
 _CHECKS = ("_assert_", "sym_constrain_range")
-_TRAINING = {"training": False, "train": False, "dropout_p": 0.0}
 
 
 class Exported(nn.Module):
@@ -51,9 +52,13 @@ class Exported(nn.Module):
         if len(images) != 1:
             raise ValueError(f"it takes {len(images)} tensors, and a classifier takes one")
         self._image = images[0]
-        self.shape = [size.get("as_int") for size in graph["tensor_values"][self._image]["sizes"]]
+        declared = graph["tensor_values"][self._image]
+        self.shape = [size.get("as_int") for size in declared["sizes"]]
+        self._takes_bytes = _DTYPES[declared["dtype"]] == torch.uint8
         if len(self.shape) != 4:
             raise ValueError(f"its input has {len(self.shape)} axes, not (N, C, H, W)")
+        self._channels_last = is_channels_last(self.shape[1:])
+        require_no_fixed_drops(graph["nodes"])
         outputs = [
             each["user_output"] for each in signature["output_specs"] if "user_output" in each
         ]
@@ -71,17 +76,22 @@ class Exported(nn.Module):
             self._finished.setdefault(position, []).append(name)
         for node in self.nodes:
             _operation(node["target"])
+        self._eval_arguments = list(map(eval_arguments, self.nodes))
+
+    @property
+    def may_use_batch_statistics(self) -> bool:
+        return any(map(lacks_statistics, self.nodes))
 
     def forward(self, images: Tensor) -> Tensor:
         return in_batches_of(self.shape[0], self._run, images)
 
     def _run(self, images: Tensor) -> Tensor:
         values: dict[str, Any] = dict(zip(self._stored, self._buffers.values(), strict=True))
-        values[self._image] = images
+        values[self._image] = images.permute(0, 2, 3, 1) if self._channels_last else images
         for position, node in enumerate(self.nodes):
-            args, kwargs = [], {}
+            args, kwargs, fixed = [], {}, self._eval_arguments[position]
             for given in node["inputs"]:
-                value = _TRAINING.get(given["name"], _value(given["arg"], values, images.device))
+                value = fixed.get(given["name"], _value(given["arg"], values, images.device))
                 if given["kind"] == 1:
                     args.append(value)
                 else:
@@ -97,13 +107,21 @@ def from_pt2(spec: Spec) -> Loaded:
     try:
         with zipfile.ZipFile(path) as archive:
             network = _read(archive)
+    except InputError as error:
+        raise InputError(f"Cannot use {path}: {error}.") from None
     except (zipfile.BadZipFile, KeyError, IndexError, ValueError, TypeError, RuntimeError) as error:
         raise InputError(
             f"Cannot use {path}: {first_line(error)}. Save it with torch.export.save of PyTorch "
             "2.9 or newer, or give the model as file.py:function."
         ) from error
-    size = network.shape[2:]
-    return Loaded(network, tuple(size) if all(size) else None, files=[path])
+    size = network.shape[1:3] if network._channels_last else network.shape[2:]
+    return Loaded(
+        network,
+        tuple(size) if all(size) else None,
+        std=[1 / 255] if network._takes_bytes else None,  # as floats, which have gradients
+        files=[path],
+        halves=halves_among(network.buffers()),
+    )
 
 
 def _read(archive: zipfile.ZipFile) -> Exported:
@@ -134,7 +152,13 @@ def _logits_position(program: dict[str, Any]) -> int:
     tree = json.loads(program["module_call_graph"][0]["signature"]["out_spec"])[1]
     if "dict" not in (tree["type"] or "").lower():
         return 0
-    return json.loads(tree["context"]).index("logits")
+    if "logits" not in (keys := json.loads(tree["context"])):
+        raise InputError(f"it returns {keys}, and none is 'logits'. Export it with that key")
+    return sum(map(_count_leaves, tree["children_spec"][: keys.index("logits")]))
+
+
+def _count_leaves(tree: dict[str, Any]) -> int:
+    return sum(map(_count_leaves, tree["children_spec"])) if tree["type"] else 1
 
 
 @cache

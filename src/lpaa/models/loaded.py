@@ -10,6 +10,11 @@ from torch import nn
 from lpaa.engine.halves import Halves
 
 
+def is_channels_last(shape: Sequence[int | None]) -> bool:
+    """Of a file's input, without its batch axis."""
+    return shape[2] in (1, 3, 4) and shape[0] not in (1, 3, 4)
+
+
 @dataclass(frozen=True)
 class Loaded:
     network: nn.Module

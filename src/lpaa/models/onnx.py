@@ -1,15 +1,17 @@
 """ONNX files, run by ONNX Runtime on the CPU. They give no gradients, so they are targets only."""
 
 import hashlib
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from lpaa.engine.outputs import scores_of
 from lpaa.errors import InputError, first_line, needs_extra
 from lpaa.models.batches import in_batches_of
-from lpaa.models.loaded import Loaded
+from lpaa.models.loaded import Loaded, is_channels_last
 from lpaa.models.specs import Spec
 
 _DTYPES = {
@@ -18,6 +20,7 @@ _DTYPES = {
     "tensor(double)": torch.float64,
     "tensor(uint8)": torch.uint8,
 }
+_SCORES = {"probabilities", "probs", "scores", "softmax"}
 
 
 class Onnx(nn.Module):
@@ -31,13 +34,10 @@ class Onnx(nn.Module):
             raise InputError(f"{path} must take one batch of images; it takes {found}.")
         self._session, self._input, self._dtype = session, inputs[0].name, _DTYPES[inputs[0].type]
         self._batch, *shape = (n if isinstance(n, int) and n > 0 else None for n in inputs[0].shape)
-        self._channels_last = shape[2] in (1, 3, 4) and shape[0] not in (1, 3, 4)
+        self._channels_last = is_channels_last(shape)
         self.size = shape[:2] if self._channels_last else shape[1:]
-        floats = [each.name for each in outputs if each.type in list(_DTYPES)[:3]]
-        named = [name for name in floats if name.lower() == "logits"]
-        if not floats:
-            raise InputError(f"{path} has no output of scores. Export it without its argmax.")
-        self._output = (named or floats)[0]
+        self._output = _scores_among(outputs, path)
+        self._takes_batches: dict[torch.Size, bool] = {}
         digest = hashlib.sha256()
         for file in files:
             with file.open("rb") as content:
@@ -56,7 +56,21 @@ class Onnx(nn.Module):
                 "An ONNX file gives no gradients, so it can only be a target. For a surrogate, "
                 "give the PyTorch model as file.py:function or as a .pt2 file."
             )
-        return in_batches_of(self._batch, self._run, images)
+        if self._batch is None and (shape := images.shape[1:]) not in self._takes_batches:
+            self._takes_batches[shape] = self._answers_alike_in_a_batch(images[:1])
+        is_free = self._batch is None and self._takes_batches[images.shape[1:]]
+        return in_batches_of(None if is_free else self._batch or 1, self._run, images)
+
+    def _answers_alike_in_a_batch(self, image: Tensor) -> bool:
+        """A traced reshape may fix a batch of one, and dynamic quantisation scales by the batch."""
+        batch = torch.cat([image, image / 2, image.flip(3) / 4])
+        alone = in_batches_of(1, self._run, batch)
+        try:
+            together = scores_of(self._run(batch))
+        except Exception:  # its errors share no base class
+            return False
+        tolerance = 1e-4 * float(alone.abs().max())
+        return together.shape == alone.shape and bool(((together - alone).abs() <= tolerance).all())
 
     def _run(self, images: Tensor) -> Tensor:
         given = images.permute(0, 2, 3, 1) if self._channels_last else images
@@ -65,6 +79,21 @@ class Onnx(nn.Module):
         array = given.to("cpu", self._dtype).contiguous().numpy()
         (scores,) = self._session.run([self._output], {self._input: array})
         return torch.from_numpy(scores).to(images)
+
+
+def _scores_among(outputs: Sequence[Any], path: Path) -> str:
+    floats = [each for each in outputs if each.type in list(_DTYPES)[:3]]
+    if not floats:
+        raise InputError(f"{path} has no output of scores. Export it without its argmax.")
+    if named := [each for each in floats if each.name.lower() == "logits"]:
+        return named[0].name
+    first = floats[0]
+    if all(size == 1 for size in first.shape[1:]):  # a binary model's score, or a confidence
+        return next((each for each in floats if each.name.lower() in _SCORES), first).name
+    has_indices = any("int" in each.type and each.shape == first.shape for each in outputs)
+    if has_indices and isinstance(first.shape[-1], int):
+        raise InputError(f"{path} gives its top scores and their classes. Export it without topk.")
+    return first.name
 
 
 def from_onnx(spec: Spec) -> Loaded:
