@@ -99,7 +99,8 @@ class Paired(nn.Module):
 
 def gives_probabilities(model: nn.Module, image: Tensor, scores: Tensor) -> bool:
     """`scores` are the model's for `image`, a batch of one image or of its copies."""
-    whole = 100 if scores.shape[1] > 1 and float(scores[0].sum()) > 98 else 1  # or percentages
+    are_percentages = scores.shape[1] > 1 and abs(float(scores[0].sum()) - 100) < 2
+    whole = 100 if are_percentages else 1
     if not _within_unit(scores / whole):
         return False
     sums = [float(scores[0].sum()) / whole]
