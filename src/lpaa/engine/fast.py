@@ -3,22 +3,19 @@
 import logging
 import math
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
 from functools import cached_property, partial
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from lpaa.engine.attention import UnfusedAttention
 from lpaa.engine.cache import PROGRAMS_KEPT, Cache, Use
 from lpaa.engine.check import check
-from lpaa.engine.concatenation import GrowingConcatenation
 from lpaa.engine.cuda import Replay
 from lpaa.engine.faint import differentiate_lifted
 from lpaa.engine.graphs import discarding
-from lpaa.engine.layouts import ViewsThatCopy
 from lpaa.engine.lower import lower, mark_opening
+from lpaa.engine.modes import tracing_modes
 from lpaa.engine.paths import PATHS, Path, rows_per_program
 from lpaa.engine.probes import probe_images
 from lpaa.engine.program import Program
@@ -137,9 +134,8 @@ class Fast:
 
         def gradient(models: Sequence[nn.Module], points: Tensor, labels: Tensor) -> Evaluation:
             points = points.to(dtype, memory_format=torch.channels_last)
-            attention = UnfusedAttention() if device.type == "cpu" else nullcontext()
             take = differentiate if self._path is PATHS["fused"] else differentiate_lifted
-            with attention, GrowingConcatenation(), ViewsThatCopy():
+            with tracing_modes(device):
                 return take(self._objective, models, points, labels)
 
         forward = self._path.kernels(device, backward=False)

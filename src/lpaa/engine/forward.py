@@ -5,13 +5,11 @@ import logging
 import torch
 from torch import Tensor, nn
 
-from lpaa.engine.attention import UnfusedAttention
 from lpaa.engine.callers_model import placement_of
-from lpaa.engine.concatenation import GrowingConcatenation
 from lpaa.engine.graphs import discarding
-from lpaa.engine.layouts import ViewsThatCopy
 from lpaa.engine.library_code import is_library_code
 from lpaa.engine.lower import lower
+from lpaa.engine.modes import tracing_modes
 from lpaa.engine.outputs import logits_of
 from lpaa.engine.paths import PATHS, is_large
 from lpaa.engine.probes import probe_images
@@ -35,7 +33,7 @@ class FusedForward:
         stand_in, self._workers = StandIn(model, torch.float32), Workers()
 
         def forward(image: Tensor) -> list[Tensor]:
-            with UnfusedAttention(), GrowingConcatenation(), ViewsThatCopy():
+            with tracing_modes(image.device):
                 return [logits_of(stand_in.model(image.clone(memory_format=torch.channels_last)))]
 
         probes = probe_images(shape)
