@@ -56,10 +56,12 @@ class Onnx(nn.Module):
                 "An ONNX file gives no gradients, so it can only be a target. For a surrogate, "
                 "give the PyTorch model as file.py:function or as a .pt2 file."
             )
-        if self._batch is None and (shape := images.shape[1:]) not in self._takes_batches:
+        return in_batches_of(self._batch or self._free_batch_for(images), self._run, images)
+
+    def _free_batch_for(self, images: Tensor) -> int | None:
+        if (shape := images.shape[1:]) not in self._takes_batches:
             self._takes_batches[shape] = self._answers_alike_in_a_batch(images[:1])
-        is_free = self._batch is None and self._takes_batches[images.shape[1:]]
-        return in_batches_of(None if is_free else self._batch or 1, self._run, images)
+        return None if self._takes_batches[shape] else 1
 
     def _answers_alike_in_a_batch(self, image: Tensor) -> bool:
         """A traced reshape may fix a batch of one, and dynamic quantisation scales by the batch."""
