@@ -2,8 +2,9 @@ import logging
 import sys
 
 import pytest
+import timm
 import torch
-from helpers import COLOURS, small_classifier, write_colours, write_data
+from helpers import COLOURS, seeded, small_classifier, write_colours, write_data
 from hypothesis import settings
 
 from lpaa.cli.main import main
@@ -42,6 +43,18 @@ def small_models(monkeypatch):
         return model
 
     monkeypatch.setattr("lpaa.models.loading._named", load)
+
+
+@pytest.fixture
+def small_backbone(monkeypatch):
+    """For an audit to fit its heads on."""
+
+    def untrained(name, pretrained=False, create=timm.create_model, **options):
+        with seeded(0):
+            return create(name, pretrained_cfg_overlay={"input_size": (3, 32, 32)}, **options)
+
+    monkeypatch.setattr(timm, "create_model", untrained)
+    monkeypatch.setattr("lpaa.bench.audit.run.BACKBONES", ("test_resnet.r160_in1k",))
 
 
 @pytest.fixture

@@ -2,13 +2,11 @@ import json
 import shutil
 
 import pytest
-import timm
 import torch
 from helpers import colours, files_in, seeded, write_colour
 from torch import nn
 
 import lpaa
-from lpaa.bench.audit import run
 from lpaa.bench.audit.effort import effort_for
 from lpaa.bench.audit.heads import fitted_head
 from lpaa.bench.audit.split import split
@@ -68,16 +66,7 @@ def test_the_audited_model_takes_no_part_in_the_transfer_images(work):
         lpaa.audit("nets.py:third", "data", "c", surrogates=colours(seed=2))
 
 
-def test_heads_are_fitted_on_images_that_are_never_attacked(work, folders, monkeypatch):
-    create = timm.create_model
-
-    def untrained(name, pretrained=False, **options):
-        with seeded(0):
-            return create(name, **options)
-
-    monkeypatch.setattr(timm, "create_model", untrained)
-    monkeypatch.setattr(run, "BACKBONES", ("test_resnet.r160_in1k",))
-
+def test_heads_are_fitted_on_images_that_are_never_attacked(work, folders, small_backbone):
     found = lpaa.audit(colours(4), folders, "out", minutes=0)
 
     fitted = split(lpaa.load_data(folders))[0]

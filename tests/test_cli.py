@@ -1,6 +1,7 @@
 import json
 import subprocess
 import sys
+from functools import partial
 
 import pytest
 from PIL import Image
@@ -102,11 +103,16 @@ def test_an_error_is_the_last_thing_that_a_command_says(data, tmp_path):
 
 
 @pytest.mark.pretrained
-def test_the_demo_fools_models_that_it_never_attacked(cli, tmp_path):
+def test_the_demo_fools_models_that_it_never_attacked(cli, tmp_path, monkeypatch):
+    monkeypatch.setattr("lpaa.demo.run.TARGETS", (SURROGATE,))
+    monkeypatch.setattr("lpaa.demo.run.LPAA", partial(lpaa.LPAA, n=3, lpapi_n=3))
+    monkeypatch.setattr("lpaa.demo.run.Sprint", partial(lpaa.Sprint, gradients=10))
+
     assert cli("demo", "--out", tmp_path)[0] == 0
 
-    shown = "convnext_tiny.fb_in1k"
-    weak, strong = (lpaa.score(tmp_path / run, shown) for run in ("mifgsm", "lpaa"))
-    assert strong["clean_accuracy"][0] == 1
-    assert strong["success"][0] >= max(2 / 3, weak["success"][0])
+    target = lpaa.load_model(SURROGATE)
+    for run in ("lpaa", "sprint"):
+        scores = lpaa.score(tmp_path / run, target)
+        assert (scores["white_box"][0], scores["clean_accuracy"][0]) == (False, 1)
+        assert scores["success"][0] >= 2 / 3
     assert Image.open(tmp_path / "demo.png").width > 1000

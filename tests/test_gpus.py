@@ -5,7 +5,6 @@ import sys
 from pathlib import Path
 
 import pytest
-import timm
 import torch
 from helpers import (
     COLOURS,
@@ -55,13 +54,7 @@ def test_bench(work, device):
 
 
 @pytest.mark.parametrize("device", GPUS)
-def test_audit_with_a_fitted_head(work, device, monkeypatch):
-    def untrained(name, pretrained=False, create=timm.create_model, **options):
-        with seeded(0):
-            return create(name, **options)
-
-    monkeypatch.setattr(timm, "create_model", untrained)
-    monkeypatch.setattr("lpaa.bench.audit.run.BACKBONES", ("test_resnet.r160_in1k",))
+def test_audit_with_a_fitted_head(work, device, small_backbone):
     data = write_colours(work / "more", 80)
 
     found = lpaa.audit("nets.py:first", data, "out", minutes=0, device=device)

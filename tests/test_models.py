@@ -12,7 +12,7 @@ import pytest
 import timm
 import torch
 import torchvision
-from helpers import seeded, small_batch, small_net
+from helpers import gradient, seeded, small_batch, small_net
 from PIL import Image
 from safetensors.torch import save_file
 from torch import nn
@@ -343,11 +343,30 @@ def test_the_fused_forward_pass_gives_the_models_logits():
     assert fused_forward(Returns(lambda z: z * z.sum().item()), images.shape[1:], 1000) is None
 
 
+def test_a_hugging_face_folder_brings_its_processor(work):
+    from transformers import ViTConfig, ViTForImageClassification, ViTImageProcessor
+
+    sizes = {"hidden_size": 24, "intermediate_size": 8, "num_hidden_layers": 1, "num_labels": 5}
+    with seeded(0):
+        config = ViTConfig(image_size=12, patch_size=4, initializer_range=0.3, **sizes)
+        network = ViTForImageClassification(config).eval()
+    for part in (network, ViTImageProcessor(size={"height": 12, "width": 12})):
+        part.save_pretrained("vit")
+
+    model = Inspected(lpaa.load_model("hf:vit"), (99, 99))
+    found = lpaa.FGSM(eps=0.1).run(model, X, Y, precision="fused")
+
+    assert (model.shape, found.precision) == ((3, 12, 12), "fused")
+    assert_close(model(X), network(2 * X - 1).logits)
+    signs = gradient(lambda images: network(2 * images - 1).logits, X, Y).sign()
+    assert found.images.isclose((X + 0.1 * signs).clamp(0, 1)).float().mean() > 0.99
+
+
 @pytest.mark.pretrained
-@pytest.mark.parametrize("repository", ["microsoft/resnet-50", "google/vit-base-patch16-224"])
-def test_hugging_face_as_surrogate_and_target(tmp_path, repository):
+def test_hugging_face_as_surrogate_and_target(tmp_path):
     from transformers import AutoImageProcessor, AutoModelForImageClassification
 
+    repository = "microsoft/resnet-50"
     model = lpaa.load_model(f"hf:{repository}")
     out = lpaa.run_attack(lpaa.MIFGSM(steps=3), model, PHOTOS, tmp_path / "run")
     table = lpaa.score(out, model)
