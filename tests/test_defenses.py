@@ -143,7 +143,8 @@ def test_one_hgd_denoiser_works_on_normalised_images_of_299_pixels(tmp_path):
     with seeded(0):
         expected = denoised(weights := Weights(), "net.denoise.0.", 2 * images - 1) / 2 + 0.5
     checkpoint = {"state_dict": dict(weights), "args": argparse.Namespace(lr=0.1)}
-    torch.save(checkpoint, file := tmp_path / "denoise_inres_014.ckpt")
+    file = tmp_path / "denoise_inres_014.ckpt"
+    torch.save(checkpoint, file, _use_new_zipfile_serialization=False)  # as in 2017
 
     found = lpaa.get_defense("hgd", weights=file)(X[:1], ["a"])
 
@@ -232,7 +233,7 @@ class RunsCode:
     [
         ({"x": X}, "lacks"),
         ([1], "no state dict"),
-        ({"x": RunsCode()}, "not a checkpoint"),
+        ({"x": RunsCode()}, "will not run"),
         ({"conv_first.bias": X, "net.denoise.final.weight": X}, "size mismatch"),
     ],
 )

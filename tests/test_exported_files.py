@@ -1,20 +1,15 @@
 """Files as engineers really export them, against the modules that they came from."""
 
-import io
-import zipfile
-
-import numpy as np
 import pytest
 import torch
-from helpers import Apply, seeded, small_batch
+from helpers import Apply, gradient, seeded, small_batch
 from onnxruntime.quantization import QuantType, quantize_dynamic
-from timm.layers import DropPath, ScaledStdConv2d
+from timm.layers import DropPath, ScaledStdConv2d, drop_path
 from torch import nn
 from torch.testing import assert_close
 from torchvision.ops import StochasticDepth
 
 import lpaa
-from lpaa.models.checkpoints import read_checkpoint, trained, unwrapped
 from lpaa.models.inspected import Inspected
 
 pytestmark = pytest.mark.usefixtures("work")
@@ -47,7 +42,18 @@ def answers(file, images=X):
     return Inspected(lpaa.load_model(file), (12, 12))(images)
 
 
-@pytest.mark.parametrize("layer", [DropPath(0.2), StochasticDepth(0.2, "row")])
+class Drops(nn.Module):
+    def forward(self, images):
+        return drop_path(images, 0.2, self.training)
+
+
+class Noisy(nn.Module):
+    def forward(self, images):
+        noisy = images + torch.randn_like(images) if self.training else images
+        return nn.functional.dropout(noisy, 0.1, self.training)
+
+
+@pytest.mark.parametrize("layer", [DropPath(0.2), StochasticDepth(0.2, "row"), Drops(), Noisy()])
 def test_stochastic_depth_that_was_exported_on_is_refused(layer):
     with pytest.raises(lpaa.InputError, match=r"m\.pt2: it was exported in train mode"):
         pt2(layer, NET, training=True)
@@ -81,6 +87,65 @@ def test_a_pt2_of_bytes_and_channels_last():
     model = pt2(first, NET, example=pixels[:2].permute(0, 2, 3, 1))
 
     assert_close(model(pixels / 255), NET(pixels / 255))
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("file", ["m.pt2", "m.onnx"])
+def test_bytes_are_scaled_once_whatever_is_stated(file):
+    pixels, first = (X * 255).byte(), Apply(lambda images: images.float() / 255)
+    pt2(first, NET, example=pixels[:2])
+    torch.onnx.export(nn.Sequential(first, NET).eval(), (pixels[:2],), "m.onnx", dynamo=False)
+
+    for stated in ("", ",std=1/255", ",mean=0,std=1"):
+        assert_close(answers(file + stated, pixels / 255), NET(pixels / 255))
+    with pytest.raises(lpaa.InputError, match="takes bytes"):
+        answers(f"{file},mean=imagenet,std=imagenet")
+
+
+@pytest.mark.parametrize("batch", [1, 2])
+@pytest.mark.parametrize("offset", [-1, 30])
+def test_a_fixed_batch_keeps_the_logit_behind_its_sigmoid(batch, offset):
+    binary = nn.Sequential(NET, Apply(lambda logits: logits[:, :1] + offset))
+
+    model = pt2(binary, nn.Sigmoid(), example=X[:batch])
+
+    assert_close(model(X).diff(), binary(X))
+    attack, labels = lpaa.FGSM(loss="logit"), torch.ones(5, dtype=torch.long)
+    found = attack(model.model, X, labels, precision="fused")
+    assert_close(found, attack(binary, X, labels))
+
+
+def test_a_fixed_batch_may_be_normalised_in_place():
+    model = pt2(Apply(lambda images: images.sub_(0.5)), NET, example=X[:1].clone())
+
+    labels = torch.arange(5)
+    assert_close(gradient(model, X, labels), gradient(lambda x: NET(x - 0.5), X, labels))
+
+
+@pytest.mark.parametrize("last", [lambda z: z.topk(3), lambda z: (*z.softmax(1).max(1), z)])
+def test_a_pt2_of_top_scores_is_refused(last):
+    with pytest.raises(lpaa.InputError, match="top scores and their classes"):
+        pt2(NET, Apply(last))
+
+
+def test_a_maximum_over_views_is_no_top_score():
+    def last(logits):
+        return torch.stack([logits, -logits]).max(0)[0]
+
+    assert_close(pt2(NET, Apply(last))(X), NET(X).abs())
+
+
+def test_a_pt2_may_compute_with_its_sizes():
+    def last(images):
+        side = images.shape[2]
+        return images.sum((2, 3)) / torch.sym_float(torch.sym_max(side, images.shape[3]))
+
+    free = {2: torch.export.Dim.AUTO, 3: torch.export.Dim.AUTO}
+    torch.export.save(
+        torch.export.export(Apply(last), (X[..., :9],), dynamic_shapes=[free]), "m.pt2"
+    )
+
+    assert_close(answers("m.pt2"), X.sum((2, 3)) / 12)
 
 
 def test_a_half_pt2_that_casts():
@@ -122,9 +187,10 @@ class TestOnnx:
 
         assert_close(found.softmax(1), NET(X).softmax(1))
 
-    def test_a_top_list_is_refused(self):
+    @pytest.mark.parametrize("last", [lambda z: tuple(z.topk(3)), lambda z: (*z.max(1), z)])
+    def test_top_scores_are_refused(self, last):
         with pytest.raises(lpaa.InputError, match="without topk"):
-            answers(onnx(lambda logits: tuple(logits.topk(3))))
+            answers(onnx(last, dynamic_axes=None))
 
     def test_dynamic_quantisation_sees_each_image_alone(self):
         quantize_dynamic(onnx(torch.clone), "q.onnx", weight_type=QuantType.QUInt8)
@@ -133,23 +199,3 @@ class TestOnnx:
         alone = torch.cat([answers("q.onnx", image[None]) for image in images])
 
         assert torch.equal(answers("q.onnx", images), alone)
-
-
-def test_a_checkpoint_from_numpy_1_with_ema_weights(work, caplog):
-    weights, averaged = NET.state_dict(), net(1).state_dict()
-    saved = {"model_ema": averaged, "model": weights, "best": np.float64(0.9)}
-    torch.save(saved, content := io.BytesIO())
-    with zipfile.ZipFile(content) as new, zipfile.ZipFile("old.pt", "w") as old:
-        for name in new.namelist():
-            old.writestr(name, new.read(name).replace(b"numpy._core", b"numpy.core"))
-
-    assert_close(read_checkpoint(work / "old.pt"), weights)
-    assert "holds model and model_ema. Using model." in caplog.text
-
-
-def test_a_checkpoint_of_an_averaged_model(work):
-    saved = torch.optim.swa_utils.AveragedModel(NET).state_dict()
-
-    weights = unwrapped(saved, NET.state_dict())
-
-    assert_close(trained(lambda: net(1), weights, work)(X), NET(X))

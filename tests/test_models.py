@@ -12,7 +12,7 @@ import pytest
 import timm
 import torch
 import torchvision
-from helpers import gradient, seeded, small_batch, small_net
+from helpers import Apply, gradient, seeded, small_batch, small_net
 from PIL import Image
 from safetensors.torch import save_file
 from torch import nn
@@ -112,10 +112,12 @@ def test_a_grey_checkpoint_needs_its_own_statistics(work):
 
 
 def test_a_checkpoint_runs_no_code(work):
-    torch.save({"state_dict": net().state_dict(), "extra": Touches()}, "w.pt")
+    torch.save({"state_dict": {"centres": torch.ones(8, 3)}, "extra": Touches()}, "w.pt")
+    torch.save([net(), Touches()], "whole.pt")
 
+    assert lpaa.load_model("nets.py:first,checkpoint=w.pt").network.centres.eq(1).all()
     with pytest.raises(lpaa.InputError, match="will not run"):
-        lpaa.load_model("resnet18,checkpoint=w.pt")
+        lpaa.load_model("resnet18,checkpoint=whole.pt")
     assert not (work / "touched").exists()
 
 
@@ -283,7 +285,18 @@ def test_probabilities_are_attacked_as_their_logits_even_if_they_underflow(squas
     assert not found.equal(X)
 
 
-@pytest.mark.parametrize("last", [nn.Identity(), nn.Sigmoid(), nn.Flatten(0)])
+@pytest.mark.parametrize(
+    "last",
+    [
+        nn.Identity(),
+        nn.Sigmoid(),
+        nn.Flatten(0),
+        Apply(lambda z: z.sigmoid()[:, 0].clone()),
+        Apply(lambda z: (z.sigmoid() + z.sigmoid()) / 2),
+        Apply(lambda z: torch.cat([z, 2 * z], 1).softmax(1)[:, 1]),
+        Apply(lambda z: z.neg().sigmoid().clone().neg_().add_(1)),
+    ],
+)
 def test_a_single_output_is_two_classes(last):
     with seeded(0):
         single = nn.Sequential(nn.Flatten(), nn.Linear(432, 1))
@@ -358,6 +371,12 @@ def test_a_hugging_face_folder_brings_its_processor(work):
 
     assert (model.shape, found.precision) == ((3, 12, 12), "fused")
     assert_close(model(X), network(2 * X - 1).logits)
+    for file in ("vit/model.safetensors", "own.pt"):  # their keys differ
+        torch.save(network.state_dict(), "own.pt")
+        assert_close(lpaa.load_model(f"hf:vit,checkpoint={file}")(X), model(X))
+    torch.save(network.state_dict() | {"classifier.bias": torch.ones(4)}, "other.pt")
+    with pytest.raises(lpaa.InputError, match=r"lacks a fitting classifier\.bias"):
+        lpaa.load_model("hf:vit,checkpoint=other.pt")
     signs = gradient(lambda images: network(2 * images - 1).logits, X, Y).sign()
     assert found.images.isclose((X + 0.1 * signs).clamp(0, 1)).float().mean() > 0.99
 

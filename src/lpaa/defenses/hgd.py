@@ -15,8 +15,9 @@ from lpaa.defenses.hgd_classifiers import MEMBERS, Member, classifier_from
 from lpaa.engine.outputs import logits_of
 from lpaa.engine.resizing import resized, size_of
 from lpaa.errors import InputError
-from lpaa.models.checkpoints import Weights, below, read_checkpoint, trained
+from lpaa.models.checkpoints import read_checkpoint
 from lpaa.models.classifier import Classifier
+from lpaa.models.weights import Weights, below, trained
 
 _SIZE = (299, 299)
 
@@ -96,7 +97,7 @@ class HGD(Defense):
             return None
         pairs = []
         for file, member in MEMBERS.items():
-            weights = read_checkpoint(path := self._path / file)
+            weights = read_checkpoint(path := self._path / file).weights
             pair = nn.Sequential(_denoiser(weights, path), classifier_from(member, weights, path))
             pairs.append(_with_preprocessing(pair, member))
         model = Classifier(_Ensemble(pairs), name="hgd", size=_SIZE, mean=[0.0], std=[1.0])
@@ -105,7 +106,7 @@ class HGD(Defense):
 
     @cached_property
     def _front(self) -> Classifier:
-        weights = read_checkpoint(self._path)
+        weights = read_checkpoint(self._path).weights
         denoiser = _denoiser(weights, self._path)
         if self._path.name not in MEMBERS:
             raise InputError(

@@ -10,8 +10,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from lpaa.models.checkpoints import Weights, below, trained
 from lpaa.models.specs import IMAGENET
+from lpaa.models.weights import Weights, below, trained
 
 
 class Member(NamedTuple):

@@ -12,7 +12,8 @@ from torch import Tensor, nn
 from lpaa.attacks.keys import Keys
 from lpaa.defenses import Defense
 from lpaa.errors import InputError, require_count, require_switch
-from lpaa.models.checkpoints import read_checkpoint, trained
+from lpaa.models.checkpoints import read_checkpoint
+from lpaa.models.weights import trained
 
 _BLOCKS = 23
 
@@ -93,7 +94,7 @@ class NRP(Defense):
                 "https://github.com/Muzammal-Naseer/NRP, and write nrp:weights=NRP.pth."
             )
         path = Path(str(self.weights)).expanduser()
-        weights = read_checkpoint(path)
+        weights = read_checkpoint(path).weights
         return trained(small_purifier if "conv_last.weight" in weights else purifier, weights, path)
 
     def __call__(self, images: Tensor, ids: Sequence[str]) -> Tensor:

@@ -1,13 +1,13 @@
 """Logits, from whatever a model returns."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 
 from lpaa.engine.callers_model import modules_of
+from lpaa.engine.squashes import Squashes
 from lpaa.errors import InputError
 
 
@@ -38,32 +38,6 @@ def logits_of(output: Any) -> Tensor:
     return torch.cat([-scores, scores], 1) / 2 if scores.shape[1] == 1 else scores
 
 
-def operation_name(func: Callable[..., Any]) -> str:
-    """The same for `F.relu`, `Tensor.relu` and an exported program's `aten.relu.default`."""
-    return getattr(func, "__name__", "").partition(".")[0]
-
-
-class _LastSquash(TorchFunctionMode):
-    """Remembers the last softmax or sigmoid."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self._last: tuple[Tensor, Tensor] | None = None
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **(kwargs or {}))
-        if args and operation_name(func) in ("softmax", "_softmax", "sigmoid"):
-            self._last = args[0], result
-        return result
-
-    def input_of(self, scores: Tensor) -> Tensor | None:
-        if self._last is None:
-            return None
-        before, after = self._last
-        is_last = (after.data_ptr(), after.numel()) == (scores.data_ptr(), scores.numel())
-        return before.reshape(scores.shape) if is_last else None
-
-
 class Unsquashed(nn.Module):
     """The logits of a model that returns probabilities.
 
@@ -76,9 +50,9 @@ class Unsquashed(nn.Module):
         self.model = model
 
     def forward(self, images: Tensor) -> Tensor:
-        with _LastSquash() as squash:
+        with Squashes() as squashes:
             scores = scores_of(self.model(images))
-        if (logits := squash.input_of(scores)) is not None:
+        if (logits := squashes.logits_behind(scores)) is not None:
             return logits
         if scores.shape[1] == 1:
             scores = torch.cat([1 - scores, scores], 1)
@@ -105,17 +79,17 @@ def gives_probabilities(model: nn.Module, image: Tensor, scores: Tensor) -> bool
         return False
     sums = [float(scores[0].sum()) / whole]
     for extreme in (image.round(), torch.zeros_like(image), torch.ones_like(image)):
-        with _LastSquash() as squash:
+        with Squashes() as squashes:
             scores = scores_of(model(extreme))
-        if squash.input_of(scores) is not None:
+        if squashes.logits_behind(scores) is not None:
             return True
         if not _within_unit(scores / whole):
             return False
         sums.append(float(scores[0].sum()) / whole)
     if scores.shape[1] > 1:
         return all(abs(each - 1) < 0.02 for each in sums)
-    # Outside PyTorch, a sigmoid shows only in its range.
-    return runs_outside_torch(model)
+    # A mean of sigmoids, or one outside PyTorch, shows only in its range.
+    return squashes.saw_two_classes or runs_outside_torch(model)
 
 
 def runs_outside_torch(model: nn.Module) -> bool:

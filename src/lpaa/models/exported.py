@@ -5,6 +5,7 @@ code that the file's maker likes. This reads the graph as data, and calls only t
 """
 
 import json
+import math
 import operator
 import zipfile
 from collections.abc import Callable
@@ -29,7 +30,16 @@ _DTYPES = {
     6: torch.float16, 7: torch.float32, 8: torch.float64, 12: torch.bool, 13: torch.bfloat16,
 }  # fmt: skip
 _FORMATS = {1: torch.contiguous_format, 2: torch.channels_last, 4: torch.preserve_format}
-_ARITHMETIC = "add sub mul floordiv truediv mod neg eq ne lt le gt ge".split()  # noqa: SIM905
+_SIZE_ARITHMETIC = {
+    f"{function.__module__}.{function.__name__}": function
+    for library, names in (
+        (operator, "add sub mul floordiv truediv mod neg eq ne lt le gt ge and_ or_"),
+        (torch, "sym_float sym_int sym_ite sym_max sym_min sym_not"),
+        (math, "trunc"),
+    )
+    for function in (getattr(library, name) for name in names.split())
+}
+_CHOICES = ("aten.topk.", "aten.max.dim", "aten.sort.")
 _CHECKS = ("_assert_", "sym_constrain_range")
 
 
@@ -58,11 +68,12 @@ class Exported(nn.Module):
         if len(self.shape) != 4:
             raise ValueError(f"its input has {len(self.shape)} axes, not (N, C, H, W)")
         self._channels_last = is_channels_last(self.shape[1:])
-        require_no_fixed_drops(graph["nodes"])
+        require_no_fixed_drops(graph)
         outputs = [
             each["user_output"] for each in signature["output_specs"] if "user_output" in each
         ]
         self._output = outputs[_logits_position(program)]["arg"]
+        _require_all_classes(graph["nodes"], self._output, outputs)
         self.nodes = [
             {key: node[key] for key in ("target", "inputs", "outputs")}
             for node in graph["nodes"]
@@ -121,6 +132,7 @@ def from_pt2(spec: Spec) -> Loaded:
         std=[1 / 255] if network._takes_bytes else None,  # as floats, which have gradients
         files=[path],
         halves=halves_among(network.buffers()),
+        takes_bytes=network._takes_bytes,
     )
 
 
@@ -157,15 +169,25 @@ def _logits_position(program: dict[str, Any]) -> int:
     return sum(map(_count_leaves, tree["children_spec"][: keys.index("logits")]))
 
 
+def _require_all_classes(nodes: list[Any], scores: Any, outputs: list[Any]) -> None:
+    for node in nodes:
+        made = _names(node["outputs"])
+        is_a_choice = any(choice in node["target"] for choice in _CHOICES)
+        if is_a_choice and made[:1] == _names(scores) and made[-1] in _names(outputs):
+            raise InputError(
+                "it gives its top scores and their classes. Export it with its logits first"
+            )
+
+
 def _count_leaves(tree: dict[str, Any]) -> int:
     return sum(map(_count_leaves, tree["children_spec"])) if tree["type"] else 1
 
 
 @cache
 def _operation(target: str) -> Callable[..., Any]:
+    if target in _SIZE_ARITHMETIC:
+        return _SIZE_ARITHMETIC[target]
     library, _, name = target.removeprefix("torch.ops.").partition(".")
-    if library == "_operator" and name in _ARITHMETIC:
-        return getattr(operator, name)
     name, _, overload = name.partition(".")
     found = getattr(getattr(torch.ops.aten, name, None), overload, None)
     # Of the operators with a kernel, `from_file` and `_print` reach outside their tensors.

@@ -1,8 +1,10 @@
 """Models of timm, torchvision and Hugging Face, with the preprocessing of their weights."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
 from difflib import get_close_matches
 from functools import partial
+from inspect import signature
 from pathlib import Path
 from typing import Any
 
@@ -12,9 +14,10 @@ from torch import nn
 
 from lpaa.engine.state import without_collections
 from lpaa.errors import InputError, first_line, needs_extra
-from lpaa.models.checkpoints import read_checkpoint, trained, unwrapped
+from lpaa.models.checkpoints import Checkpoint, read_checkpoint
 from lpaa.models.loaded import Loaded
 from lpaa.models.specs import Spec
+from lpaa.models.weights import Weights, require_all_fit, trained, unwrapped
 
 
 def timm_name(spec: Spec) -> str:
@@ -45,11 +48,16 @@ def from_timm(spec: Spec) -> Loaded:
     import timm
 
     build = partial(timm.create_model, spec.reference)
+    if spec.checkpoint:
+        weights, options = _checkpoint(spec)
+        if str(options.get("model")).partition(".")[0] == spec.reference.partition(".")[0]:
+            spec = _with_timms_preprocessing(spec, options)
+            build = partial(build, **_timms_layer_options(options))
     usual = timm.get_pretrained_cfg(spec.reference)
     if spec.size and usual and usual.fixed_input_size:
         build = partial(build, img_size=spec.size)
     if spec.checkpoint:
-        network = _fine_tuned(build, spec)
+        network = _fine_tuned(build, weights, spec)
     else:
         network = _downloaded(spec, partial(build, pretrained=True))
     if not network.num_classes:
@@ -61,11 +69,27 @@ def from_timm(spec: Spec) -> Loaded:
     files = _hub_files(repository) if repository and not spec.checkpoint else ()
     return Loaded(
         network,
-        tuple(config["input_size"][1:]),
-        config["mean"],
-        config["std"],
+        spec.size or tuple(config["input_size"][1:]),
+        spec.mean or config["mean"],
+        spec.std or config["std"],
         files,
         published=True,
+    )
+
+
+def _timms_layer_options(options: Mapping[str, Any]) -> dict[str, Any]:
+    """`create_model`'s own arguments are left out: they could name other files, or addresses."""
+    import timm
+
+    given = {"global_pool": options.get("gp"), **(options.get("model_kwargs") or {})}
+    return {k: v for k, v in given.items() if k not in signature(timm.create_model).parameters}
+
+
+def _with_timms_preprocessing(spec: Spec, options: Mapping[str, Any]) -> Spec:
+    size = (options.get("input_size") or ())[1:] or options.get("img_size")
+    used = Spec.parse("", size=size, mean=options.get("mean"), std=options.get("std"))
+    return replace(
+        spec, size=spec.size or used.size, mean=spec.mean or used.mean, std=spec.std or used.std
     )
 
 
@@ -93,7 +117,10 @@ def from_torchvision(spec: Spec) -> Loaded:
 
     name, weights = spec.reference.partition(".")[0], _torchvision_weights(spec)
     if spec.checkpoint:
-        network, files = _fine_tuned(lambda **sizes: get_model(name, **sizes), spec), []
+        saved, build = _checkpoint(spec).weights, partial(get_model, name)
+        if name in ("googlenet", "inception_v3") and not any("aux" in k.lower() for k in saved):
+            build = partial(build, aux_logits=False)
+        network, files = _fine_tuned(build, saved, spec), []
         if hasattr(network, "transform_input") and spec.mean is None:
             raise InputError(
                 f"A checkpoint of {name} does not show its transform_input. Add mean=0.5,std=0.5 "
@@ -123,7 +150,7 @@ def from_hugging_face(spec: Spec) -> Loaded:
         transformers.AutoModelForImageClassification, output_loading_info=True, dtype="float32"
     )
     if spec.checkpoint:
-        network = with_checkpoint(network, spec)
+        network = _hugging_face_checkpoint(network, spec)
     elif missing := [k for k in report["missing_keys"] if not k.endswith("num_batches_tracked")]:
         raise InputError(
             f"{spec.source} has no weights for {min(missing)}, which would be random. "
@@ -146,6 +173,18 @@ def from_hugging_face(spec: Spec) -> Loaded:
     )
 
 
+def _hugging_face_checkpoint(network: Any, spec: Spec) -> nn.Module:
+    """Transformers itself must read it, since it renames the keys that its files have."""
+    weights = unwrapped(_checkpoint(spec).weights, network.state_dict())
+    network, report = type(network).from_pretrained(
+        None, config=network.config, state_dict=weights, dtype="float32",
+        output_loading_info=True, ignore_mismatched_sizes=True,
+    )  # fmt: skip
+    lacking = [*report["missing_keys"], *(f"a fitting {k}" for k, *_ in report["mismatched_keys"])]
+    require_all_fit(sorted(lacking), sorted(report["unexpected_keys"]), _path(spec))
+    return network
+
+
 def _measured(processor: Any) -> dict[str, Any]:
     """What a processor does to plain colours. Each kind has settings of its own to say it."""
     colours = [Image.new("RGB", (256, 256), colour) for colour in ("black", "white", "red")]
@@ -162,15 +201,23 @@ def _measured(processor: Any) -> dict[str, Any]:
 
 
 def with_checkpoint(network: nn.Module, spec: Spec) -> nn.Module:
-    path = Path(str(spec.checkpoint)).expanduser()
-    return trained(lambda: network, unwrapped(read_checkpoint(path), network.state_dict()), path)
+    weights = unwrapped(_checkpoint(spec).weights, network.state_dict())
+    return trained(lambda: network, weights, _path(spec))
 
 
-def _fine_tuned(build: Callable[..., nn.Module], spec: Spec) -> nn.Module:
+def _path(spec: Spec) -> Path:
+    return Path(str(spec.checkpoint)).expanduser()
+
+
+def _checkpoint(spec: Spec) -> Checkpoint:
+    return read_checkpoint(_path(spec), spec.key)
+
+
+def _fine_tuned(build: Callable[..., nn.Module], weights: Weights, spec: Spec) -> nn.Module:
     """Built with as many classes and channels as the checkpoint has."""
-    path, network = Path(str(spec.checkpoint)).expanduser(), build()
+    path, network = _path(spec), build()
     own = network.state_dict()
-    weights = unwrapped(read_checkpoint(path), own)
+    weights = unwrapped(weights, own)
     changed = {k: t.shape for k, t in weights.items() if k in own and t.shape != own[k].shape}
     sizes = {}
     for key, shape in changed.items():

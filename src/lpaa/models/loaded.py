@@ -29,3 +29,4 @@ class Loaded:
     published: bool = False
     """Whether its preprocessing came with its weights."""
     halves: Halves = frozenset()
+    takes_bytes: bool = False

@@ -35,11 +35,11 @@ def load_model(
         model: A timm name, `torchvision:NAME`, `hf:REPO`, `file.py:function`, or a `.pt2` or
             `.onnx` file. A module of your own is only wrapped, and stays as and where it is.
         device: `auto` takes a GPU if there is one.
-        stated: `checkpoint`, `size`, `mean`, `std`, `bgr`, `background` and `name`. They may also
-            follow the name, as on the command line: `net.onnx,mean=0.5,std=0.5`.
+        stated: `checkpoint`, `key`, `size`, `mean`, `std`, `bgr`, `background` and `name`. They
+            may also follow the name, as on the command line: `net.onnx,mean=0.5,std=0.5`.
     """
     if isinstance(model, nn.Module):
-        if "checkpoint" in stated:
+        if stated.keys() & {"checkpoint", "key"}:
             raise InputError("checkpoint= is for a named model. Load it into your module yourself.")
         return _classifier(_own(model), replace(Spec.parse("", **stated), source=name_of(model)))
     spec = resolve(model if isinstance(model, Spec) else Spec.parse(str(model), **stated))
@@ -62,6 +62,8 @@ def resolve(spec: Spec) -> Spec:
     """Check all that is quick to check, and name the weights in full."""
     if spec.checkpoint and spec.kind in ("pt2", "onnx"):
         raise InputError(f"{spec.source} holds its own weights. Leave checkpoint= out.")
+    if spec.key and not spec.checkpoint:
+        raise InputError(f"key={spec.key} names weights within a file. Give checkpoint= too.")
     files = {"function": spec.source.rpartition(":")[0], "pt2": spec.source, "onnx": spec.source}
     for file in (files.get(spec.kind), spec.checkpoint):
         if file and not Path(file).expanduser().is_file():
@@ -101,6 +103,13 @@ def _classifier(loaded: Loaded, spec: Spec) -> Classifier:
     mean, std = chosen("mean", [0.0]), chosen("std", [1.0])
     if len({len(mean), len(std)} - {1}) > 1:
         raise InputError(f"{spec.source} has {len(mean)} values of mean, and {len(std)} of std.")
+    if loaded.takes_bytes:
+        if any(mean) or not all(round(1 / each, 1) in (1, 255) for each in std):
+            raise InputError(
+                f"{spec.source} takes bytes, which it must normalise itself. "
+                "Leave mean= and std= out."
+            )
+        std = loaded.std or [1.0]
     classifier = Classifier(
         loaded.network,
         name=spec.name or str(spec),

@@ -90,12 +90,23 @@ def _scores_among(outputs: Sequence[Any], path: Path) -> str:
     if named := [each for each in floats if each.name.lower() == "logits"]:
         return named[0].name
     first = floats[0]
-    if all(size == 1 for size in first.shape[1:]):  # a binary model's score, or a confidence
-        return next((each for each in floats if each.name.lower() in _SCORES), first).name
     has_indices = any("int" in each.type and each.shape == first.shape for each in outputs)
-    if has_indices and isinstance(first.shape[-1], int):
-        raise InputError(f"{path} gives its top scores and their classes. Export it without topk.")
+    if _is_narrow(first):  # a binary model's score, or a confidence
+        if named := [each for each in floats if each.name.lower() in _SCORES]:
+            return named[0].name
+        is_a_choice = has_indices and not all(map(_is_narrow, floats))
+    else:
+        is_a_choice = has_indices and isinstance(first.shape[-1], int)
+    if is_a_choice:
+        raise InputError(
+            f"{path} seems to give its top scores and their classes, in {first.name}. Export it "
+            "without topk or max, or name the output for all its classes 'logits'."
+        )
     return first.name
+
+
+def _is_narrow(output: Any) -> bool:
+    return all(size == 1 for size in output.shape[1:])
 
 
 def from_onnx(spec: Spec) -> Loaded:
@@ -111,7 +122,8 @@ def from_onnx(spec: Spec) -> Loaded:
     except Exception as error:  # its errors share no base class
         raise InputError(f"Cannot use {path}: {first_line(error)}. Export it again.") from error
     network = Onnx(session, path, files := [path, *_weight_files(path)])
-    return Loaded(network, tuple(network.size) if all(network.size) else None, files=files)
+    size = tuple(network.size) if all(network.size) else None
+    return Loaded(network, size, files=files, takes_bytes=network._dtype == torch.uint8)
 
 
 def _weight_files(path: Path) -> list[Path]:

@@ -26,6 +26,7 @@ class Spec:
     bgr: bool | None = None
     background: bool | None = None
     name: str | None = None
+    key: str | None = None
 
     @classmethod
     def parse(cls, text: str, **settings: Any) -> Self:
@@ -119,6 +120,7 @@ def _text(name: str, value: Any) -> str:
 
 _READERS: dict[str, Any] = {
     "checkpoint": _as_text,
+    "key": _as_text,
     "size": parse_size,
     "mean": _per_channel,
     "std": _per_channel,
