@@ -3,7 +3,7 @@
 import argparse
 import io
 import zipfile
-from collections import defaultdict
+from collections import defaultdict, deque
 from pathlib import Path
 
 import numpy as np
@@ -26,18 +26,23 @@ pytestmark = pytest.mark.usefixtures("work")
 X = small_batch(2, (3, 32, 32), dtype=torch.float32)[0]
 NET, OTHER = small_net(0, torch.float32), small_net(1, torch.float32)
 WEIGHTS, AVERAGED = NET.state_dict(), OTHER.state_dict()
+OLD = {"_use_new_zipfile_serialization": False}
 
 
 class AttributeDict(dict):
     """As Lightning keeps its hyperparameters."""
 
 
+class CfgNode(dict):
+    """As yacs keeps its settings."""
+
+
 def under(prefix, weights):
     return {prefix + key: tensor for key, tensor in weights.items()}
 
 
-def loaded(saved, key=None):
-    torch.save(saved, path := Path("w.pt"))
+def loaded(saved, key=None, **options):
+    torch.save(saved, path := Path("w.pt"), **options)
     weights = unwrapped(read_checkpoint(path, key).weights, WEIGHTS)
     return trained(lambda: small_net(2, torch.float32), weights, path)
 
@@ -50,18 +55,18 @@ def loaded(saved, key=None):
         torch.__version__,
         defaultdict(list, loss=[0.5]),
         AttributeDict(rate=0.1),
+        CfgNode(rate=0.1),
+        deque([1, 2], maxlen=5),
         {"cat", "dog"},
         Path("data"),
         torch.optim.Adam(OTHER.parameters()).state_dict(),
     ],
     ids=lambda extra: type(extra).__name__,
 )
-def test_what_lies_beside_the_weights_does_not_matter(extra, caplog):
-    assert_close(loaded({"net": WEIGHTS, "extra": extra})(X), NET(X))
+@pytest.mark.parametrize("options", [{}, OLD])
+def test_what_lies_beside_the_weights_does_not_matter(extra, options, caplog):
+    assert_close(loaded({"net": WEIGHTS, "extra": extra}, **options)(X), NET(X))
     assert not caplog.text
-
-
-OLD = {"_use_new_zipfile_serialization": False}
 
 
 class Touches:
@@ -107,6 +112,7 @@ def test_a_checkpoint_from_numpy_1(work):
     [
         torch.optim.swa_utils.AveragedModel(NET).state_dict(),
         {"state": {"model": WEIGHTS, "step": 3}},
+        {"model": {"state_dict": WEIGHTS}, "metrics": {"accuracy": torch.tensor(0.9)}},
         {"state_dict": under("net.", WEIGHTS) | {"criterion.weight": torch.ones(5)}},
         {key.replace("0.", "0.module."): tensor for key, tensor in WEIGHTS.items()},
     ],
@@ -153,14 +159,35 @@ def test_a_key_is_part_of_a_models_name():
         lpaa.load_model("nets.py:first,key=b")
 
 
-def test_timms_own_checkpoint_brings_the_options_that_it_was_trained_with():
+def save_as_timm(network, saving=None, **options):
+    options = argparse.Namespace(**{"gp": None, "img_size": 32} | options)
+    saved = {"arch": options.model, "state_dict": network.state_dict(), "args": options}
+    torch.save(saved, "w.pt", **saving or {})
+
+
+@pytest.mark.parametrize(
+    ("name", "layers"),
+    [("efficientnet_b0.ra4_e3600_r224_in1k", {}), ("test_vit", {"dynamic_img_size": True})],
+)
+def test_timms_own_checkpoint_brings_its_tag_and_keeps_its_position_embedding(name, layers):
+    with seeded(0):
+        network = timm.create_model(name, **layers).eval()
+    save_as_timm(network, model=name, model_kwargs=layers)
+
+    model = lpaa.load_model(name.partition(".")[0], checkpoint="w.pt")
+
+    assert model.mean.flatten().tolist() == [0.5] * 3
+    assert_close(model(X), network(2 * X - 1))
+
+
+@pytest.mark.parametrize("saving", [{}, OLD])
+def test_timms_own_checkpoint_brings_the_options_that_it_was_trained_with(saving):
     with seeded(0):
         network = timm.create_model("test_resnet", global_pool="max", act_layer="gelu").eval()
-    options = argparse.Namespace(
-        model="test_resnet", mean=[0.1] * 3, std=[0.2] * 3, img_size=32, gp="max",
+    save_as_timm(
+        network, saving, model="test_resnet", mean=[0.1] * 3, std=[0.2] * 3, gp="max",
         model_kwargs={"act_layer": "gelu", "checkpoint_path": "gone.pt"},
     )  # fmt: skip
-    torch.save({"arch": "test_resnet", "state_dict": network.state_dict(), "args": options}, "w.pt")
 
     model = lpaa.load_model("test_resnet,checkpoint=w.pt")
 

@@ -58,6 +58,12 @@ def test_bad_rows_are_named(tmp_path, rows, message):
         load(tmp_path, f"filename,label\n{rows}\n")
 
 
+def test_a_list_keeps_a_first_row_without_an_extension_and_drops_a_title(tmp_path):
+    data = load(tmp_path, "ImageNet 2012\nval_01 4\nval_02.JPEG 7\n", "val.txt")
+
+    assert (data.ids, data.labels.tolist()) == (["val_01", "val_02"], [4, 7])
+
+
 def test_a_larger_sample_includes_a_smaller_one(data):
     images = lpaa.load_data(data / "images")
 

@@ -274,7 +274,16 @@ class Sure(nn.Sequential):
         return super().forward(images) * 3000
 
 
-@pytest.mark.parametrize("squash", [nn.Softmax(1), nn.Sigmoid()])
+@pytest.mark.parametrize(
+    "squash",
+    [
+        nn.Softmax(1),
+        nn.Sigmoid(),
+        Apply(lambda z: z.T.sigmoid().transpose(0, 1).reshape_as(z)),
+        Apply(lambda z: z[..., None].softmax(1).squeeze_(2)),
+        Apply(lambda z: z.clone().sigmoid_()),
+    ],
+)
 @pytest.mark.parametrize("precision", ["fp32", "fused"])
 def test_probabilities_are_attacked_as_their_logits_even_if_they_underflow(squash, precision):
     attack, logits = lpaa.MIFGSM(loss="logit"), Sure(net())
@@ -294,6 +303,9 @@ def test_probabilities_are_attacked_as_their_logits_even_if_they_underflow(squas
         Apply(lambda z: z.sigmoid()[:, 0].clone()),
         Apply(lambda z: (z.sigmoid() + z.sigmoid()) / 2),
         Apply(lambda z: torch.cat([z, 2 * z], 1).softmax(1)[:, 1]),
+        Apply(lambda z: z.expand(-1, 3).sigmoid().mean(1, keepdim=True)),
+        Apply(lambda z: z.expand(-1, 3).sigmoid().max(1)[0]),
+        Apply(lambda z: nn.functional.relu(z.sigmoid().clone(), inplace=True)),
         Apply(lambda z: z.neg().sigmoid().clone().neg_().add_(1)),
     ],
 )
@@ -305,6 +317,19 @@ def test_a_single_output_is_two_classes(last):
 
     assert model.classes == 2
     assert_close(model(X).softmax(1)[:, 1:], single(X).sigmoid())
+
+
+def test_a_gated_logit_is_no_probability():
+    def gated(images):
+        return images.mean((1, 2, 3)) * torch.zeros(len(images)).sigmoid()
+
+    assert_close(Inspected(Apply(gated), (12, 12))(X).diff()[:, 0], gated(X))
+
+
+def test_a_softmax_under_torch_compile():
+    model = torch.compile(nn.Sequential(net(), nn.Softmax(1)), fullgraph=True, backend="eager")
+
+    assert_close(Inspected(model, (12, 12))(X), net()(X))
 
 
 class Returns(nn.Module):

@@ -109,6 +109,7 @@ def _below_header(rows: list[Row], path: Path) -> tuple[list[Line], str]:
 
 def _caffe_lines(text: str, path: Path) -> list[Line]:
     lines: list[Line] = []
+    above: list[Line] = []
     for number, line in enumerate(text.split("\n"), 1):
         found = _CAFFE_LINE.fullmatch(line)
         if found and (lines or is_image(found[1])):
@@ -117,7 +118,15 @@ def _caffe_lines(text: str, path: Path) -> list[Line]:
             raise InputError(f"{path}, line {number}: expected a file name, a space and a class.")
         elif not lines and any(map(is_image, line.replace(",", " ").split())):
             break
-    return lines
+        elif found:
+            above.append(Line(number, found[1], found[2]))
+    # A title may end in a number too, but is not named like the images.
+    patterns = {_pattern(line.file) for line in lines} if above else set()
+    return [line for line in above if _pattern(line.file) in patterns] + lines
+
+
+def _pattern(file: str) -> str:
+    return re.sub("[0-9]+", "0", file.partition(".")[0])
 
 
 def _headerless_lines(text: str, path: Path) -> list[Line]:

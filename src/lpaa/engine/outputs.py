@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from lpaa.engine.callers_model import modules_of
 from lpaa.engine.squashes import Squashes
+from lpaa.engine.state import uncompiled
 from lpaa.errors import InputError
 
 
@@ -50,7 +51,7 @@ class Unsquashed(nn.Module):
         self.model = model
 
     def forward(self, images: Tensor) -> Tensor:
-        with Squashes() as squashes:
+        with uncompiled(), Squashes() as squashes:
             scores = scores_of(self.model(images))
         if (logits := squashes.logits_behind(scores)) is not None:
             return logits
@@ -79,7 +80,7 @@ def gives_probabilities(model: nn.Module, image: Tensor, scores: Tensor) -> bool
         return False
     sums = [float(scores[0].sum()) / whole]
     for extreme in (image.round(), torch.zeros_like(image), torch.ones_like(image)):
-        with Squashes() as squashes:
+        with uncompiled(), Squashes() as squashes:
             scores = scores_of(model(extreme))
         if squashes.logits_behind(scores) is not None:
             return True
@@ -89,7 +90,7 @@ def gives_probabilities(model: nn.Module, image: Tensor, scores: Tensor) -> bool
     if scores.shape[1] > 1:
         return all(abs(each - 1) < 0.02 for each in sums)
     # A mean of sigmoids, or one outside PyTorch, shows only in its range.
-    return squashes.saw_two_classes or runs_outside_torch(model)
+    return squashes.made(scores) or runs_outside_torch(model)
 
 
 def runs_outside_torch(model: nn.Module) -> bool:

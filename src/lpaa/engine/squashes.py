@@ -3,15 +3,16 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakTensorKeyDictionary
 
-_SOFTMAXES, _SIGMOIDS = {"softmax", "_softmax"}, {"sigmoid", "special_expit"}
+_SOFTMAXES, _SIGMOIDS = {"softmax", "_softmax"}, {"sigmoid", "sigmoid_", "special_expit"}
+# Besides views, these keep their values as they are.
 _MOVES = {
-    "__getitem__", "select", "slice", "t", "permute",
-    "flatten", "reshape", "squeeze", "unsqueeze", "view", "view_as", "_unsafe_view",
-    "alias", "clone", "contiguous", "cpu", "detach", "float", "to", "_to_copy", "type_as",
+    "__getitem__", "flatten", "ravel", "reshape", "reshape_as", "squeeze_", "unsqueeze_",
+    "clone", "contiguous", "cpu", "double", "float", "to", "_to_copy", "type", "type_as",
 }  # fmt: skip
 
 
@@ -31,30 +32,7 @@ class Squashes(TorchFunctionMode):
     def __init__(self) -> None:
         super().__init__()
         self._origins = WeakTensorKeyDictionary()
-        self.saw_two_classes = False
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **(kwargs := kwargs or {}))
-        if not args:
-            return result
-        name, first = operation_name(func), args[0]
-        if name in _SOFTMAXES | _SIGMOIDS:
-            self._origins[result] = _Origin(first.contiguous, name in _SOFTMAXES)
-            self.saw_two_classes |= result.shape[1:].numel() <= 2
-        elif name == "cat" and len(args) == 1 and not kwargs:  # of rows
-            if all(parts := [self._origins.get(each) for each in first]):
-                self._origins[result] = parts[0]._replace(
-                    logits=lambda: func([part.logits() for part in parts])
-                )
-        elif isinstance(first, Tensor) and (origin := self._origins.get(first)):
-            if name == "__setitem__" or (name.endswith("_") and result is first):
-                del self._origins[first]
-            elif name in _MOVES and result is not first and result.is_floating_point():
-                others = args[1:]
-                self._origins[result] = origin._replace(
-                    logits=lambda: func(origin.logits().contiguous(), *others, **kwargs)
-                )
-        return result
+        """Of all that is made of probabilities alone. None if they have been changed."""
 
     def logits_behind(self, scores: Tensor) -> Tensor | None:
         origin = self._origins.get(scores)
@@ -62,3 +40,50 @@ class Squashes(TorchFunctionMode):
         if origin is None or (origin.is_softmax and scores.shape[1] == 1):
             return None
         return origin.logits()
+
+    def made(self, scores: Tensor) -> bool:
+        return scores in self._origins
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, kwargs = operation_name(func), kwargs or {}
+        if args and (name in _SOFTMAXES or name in _SIGMOIDS):
+            logits = args[0].clone() if name == "sigmoid_" else args[0]
+            result = func(*args, **kwargs)
+            self._origins[result] = _Origin(lambda: logits, name in _SOFTMAXES)
+            return result
+        result = func(*args, **kwargs)
+        if any(map(self.made, _floats_in(args[:2]))):
+            for each in _floats_in([args[0] if name == "__setitem__" else result]):
+                self._follow(func, args, kwargs, each, is_whole=each is result)
+        return result
+
+    def _follow(self, func: Any, args: Any, kwargs: Any, result: Tensor, *, is_whole: bool) -> None:
+        name, (first, *others) = operation_name(func), args
+        origins = [self._origins.get(each) for each in _floats_in([first])]
+        is_known = is_whole and bool(origins) and all(origins)
+        if is_known and name == "cat" and not (others or kwargs):  # of rows
+            self._origins[result] = origins[0]._replace(
+                logits=lambda: func([each.logits() for each in origins])
+            )
+        elif is_known and isinstance(first, Tensor) and _is_a_move(name, first, result):
+            self._origins[result] = origins[0]._replace(
+                logits=lambda: func(_copy(origins[0].logits()), *others, **kwargs)
+            )
+        elif all(self.made(each) for each in _floats_in(args) if each.ndim):
+            self._origins[result] = None
+        else:
+            self._origins.pop(result, None)
+
+
+def _floats_in(values: Any) -> list[Tensor]:
+    flat = (each for v in values for each in (v if isinstance(v, list | tuple) else [v]))
+    return [each for each in flat if isinstance(each, Tensor) and each.is_floating_point()]
+
+
+def _is_a_move(name: str, source: Tensor, result: Tensor) -> bool:
+    shares_memory = result.untyped_storage().data_ptr() == source.untyped_storage().data_ptr()
+    return name in _MOVES or (shares_memory and result is not source)  # else it wrote in place
+
+
+def _copy(tensor: Tensor) -> Tensor:
+    return tensor.clone(memory_format=torch.contiguous_format)

@@ -46,7 +46,8 @@ def _unpacked(path: Path) -> Any:
     except Exception as error:  # a damaged pickle fails in many ways
         raise InputError(
             f"{path} is not a checkpoint of plain tensors ({type(error).__name__}). It is damaged, "
-            "or holds objects whose code lpaa will not run. Save model.state_dict() instead."
+            "or lpaa cannot read it without running its code. Save model.state_dict() alone, "
+            "with torch.save's default pickle_protocol."
         ) from error
 
 
@@ -73,7 +74,9 @@ def _below_key(found: dict[str, Weights], key: str, path: Path) -> Weights:
 
 
 def _usual_among(found: dict[str, Weights], path: Path) -> Weights:
-    outermost = [way for way in found if "." not in way] or list(found)
+    outermost = [way for way in found if "." not in way]
+    if not any(2 * len(found[way]) > max(map(len, found.values())) for way in outermost):
+        outermost = list(found)
     usual = [way for key in _USUAL_KEYS for way in outermost if way.rpartition(".")[2] == key]
     chosen, *rivals = usual[:1] or outermost
     if rivals:

@@ -47,19 +47,18 @@ def timm_name(spec: Spec) -> str:
 def from_timm(spec: Spec) -> Loaded:
     import timm
 
-    build = partial(timm.create_model, spec.reference)
+    usual = timm.get_pretrained_cfg(name := spec.reference)
+    is_resized = spec.size and usual and usual.fixed_input_size
+    layers: dict[str, Any] = {"img_size": spec.size} if is_resized else {}
     if spec.checkpoint:
         weights, options = _checkpoint(spec)
-        if str(options.get("model")).partition(".")[0] == spec.reference.partition(".")[0]:
-            spec = _with_timms_preprocessing(spec, options)
-            build = partial(build, **_timms_layer_options(options))
-    usual = timm.get_pretrained_cfg(spec.reference)
-    if spec.size and usual and usual.fixed_input_size:
-        build = partial(build, img_size=spec.size)
-    if spec.checkpoint:
-        network = _fine_tuned(build, weights, spec)
+        trained_as = str(options.get("model"))
+        if trained_as.partition(".")[0] == name.partition(".")[0]:
+            name = trained_as if "." not in name and trained_as in timm.list_pretrained() else name
+            spec, layers = _with_timms_preprocessing(spec, options), layers | _timms_layers(options)
+        network = _fine_tuned(partial(timm.create_model, name, **layers), weights, spec)
     else:
-        network = _downloaded(spec, partial(build, pretrained=True))
+        network = _downloaded(spec, partial(timm.create_model, name, pretrained=True, **layers))
     if not network.num_classes:
         raise InputError(
             f"{spec.source} has no classifier head. Choose weights that end in 'in1k'."
@@ -77,11 +76,12 @@ def from_timm(spec: Spec) -> Loaded:
     )
 
 
-def _timms_layer_options(options: Mapping[str, Any]) -> dict[str, Any]:
+def _timms_layers(options: Mapping[str, Any]) -> dict[str, Any]:
     """`create_model`'s own arguments are left out: they could name other files, or addresses."""
     import timm
 
-    given = {"global_pool": options.get("gp"), **(options.get("model_kwargs") or {})}
+    given = {"global_pool": options.get("gp"), "bn_eps": options.get("bn_eps")}
+    given |= options.get("model_kwargs") or {}
     return {k: v for k, v in given.items() if k not in signature(timm.create_model).parameters}
 
 
@@ -146,16 +146,17 @@ def from_hugging_face(spec: Spec) -> Loaded:
         )
 
     transformers.logging.disable_progress_bar()
-    network, report = load(
-        transformers.AutoModelForImageClassification, output_loading_info=True, dtype="float32"
-    )
+    kind = transformers.AutoModelForImageClassification
     if spec.checkpoint:
-        network = _hugging_face_checkpoint(network, spec)
-    elif missing := [k for k in report["missing_keys"] if not k.endswith("num_batches_tracked")]:
-        raise InputError(
-            f"{spec.source} has no weights for {min(missing)}, which would be random. "
-            "Choose a model that was trained to classify images."
-        )
+        build = partial(kind.from_config, load(transformers.AutoConfig), trust_remote_code=False)
+        network = _hugging_face_checkpoint(_downloaded(spec, build), spec)
+    else:
+        network, report = load(kind, output_loading_info=True, dtype="float32")
+        if missing := [k for k in report["missing_keys"] if not k.endswith("num_batches_tracked")]:
+            raise InputError(
+                f"{spec.source} has no weights for {min(missing)}, which would be random. "
+                "Choose a model that was trained to classify images."
+            )
     files = list(folder.iterdir()) if folder.is_dir() else _hub_files(place)
     names = [str(name) for _, name in sorted(network.config.id2label.items())]
     known: Any = {
@@ -173,7 +174,7 @@ def from_hugging_face(spec: Spec) -> Loaded:
     )
 
 
-def _hugging_face_checkpoint(network: Any, spec: Spec) -> nn.Module:
+def _hugging_face_checkpoint(network: Any, spec: Spec) -> Any:
     """Transformers itself must read it, since it renames the keys that its files have."""
     weights = unwrapped(_checkpoint(spec).weights, network.state_dict())
     network, report = type(network).from_pretrained(

@@ -24,19 +24,28 @@ class _Skipped:
     def __init__(self, *arguments: Any) -> None:
         pass
 
-    def __setstate__(self, state: Any) -> None:
+    def __setstate__(self, *state: Any) -> None:
         pass
+
+    __setitem__ = append = extend = __setstate__
 
 
 class _SomeDict:
-    """PyTorch fills only a dict of a kind that it knows."""
+    """PyTorch fills only dicts and lists of the kinds that it knows."""
 
     def __new__(cls, *arguments: Any) -> Any:
         return OrderedDict()
 
 
+class _SomeList:
+    def __new__(cls, *arguments: Any) -> Any:
+        return []
+
+
 def _stand_in(name: str) -> type:
-    return _SomeDict if name.lower().endswith("dict") else _Skipped
+    if name.lower().endswith(("dict", "cfgnode")):
+        return _SomeDict
+    return _SomeList if name.endswith("deque") else _Skipped
 
 
 def unpickled(path: Path) -> Any:
@@ -72,6 +81,8 @@ class _OldUnpickler(pickle.Unpickler):
         match module, name:
             case "collections", "OrderedDict":
                 return OrderedDict
+            case "argparse", "Namespace":
+                return argparse.Namespace
             case "torch._utils", "_rebuild_tensor" | "_rebuild_tensor_v2":
                 return lambda *arguments: _View(*arguments[:4])
             case "torch._utils", "_rebuild_parameter":
