@@ -21,7 +21,9 @@ pin: .venv/installed
 
 # torchattack, the peer in tests and benchmarks, runs on Python 3.14 but does not say so.
 .venv/installed: pyproject.toml constraints.txt .venv/pyvenv.cfg
-	$(BIN)/python -m pip install --constraint constraints.txt --editable '.[dev]'
+	$(BIN)/python -m pip install --constraint constraints.txt uv
+	$(BIN)/uv pip install --system-certs --compile-bytecode --python $(BIN)/python \
+		--constraint constraints.txt --editable '.[dev]'
 	$(BIN)/python -m pip install --no-deps --ignore-requires-python torchattack==1.7.2
 	touch $@
 
