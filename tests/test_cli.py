@@ -11,6 +11,12 @@ from lpaa.catalogue import CATALOGUES
 from lpaa.values import parse_settings
 
 SURROGATE, TARGET = "resnet50.tv_in1k", "resnet18.a1_in1k"
+A_FAST_PATH = """
+import lpaa, torch
+model = torch.nn.Sequential(torch.nn.Conv2d(3, 2, 4), torch.nn.Flatten())
+result = lpaa.LPAA().run(model, torch.rand(1, 3, 4, 4), torch.tensor([0]), precision="fused")
+assert result.precision == "fused"
+""".strip()
 
 
 def test_attack_then_score(cli, data, tmp_path, small_models):
@@ -81,7 +87,7 @@ def test_list_shows_costs(cli):
 
 @pytest.mark.parametrize(
     ("code", "unwanted"),
-    [("import lpaa.cli.main", "torch"), ("import lpaa; lpaa.LPAA()", "pandas typer lpaa.data")],
+    [("import lpaa.cli.main", "torch"), (A_FAST_PATH, "pandas typer lpaa.data torch._dynamo")],
 )
 def test_imports_stay_light(code, unwanted):
     script = f"{code}; import sys; print(*sys.modules)"

@@ -210,11 +210,10 @@ def test_the_published_hgd_sums_four_pairs_and_drops_background_classes(tmp_path
         with seeded(number):
             prefix = "net.denoise.0." if number < 2 else "net.denoise."
             cleaned = denoised(weights := Weights(), prefix, normalised)
+        logits = classifier_from(member, published, file)(cleaned)
         for key in [key for key in published if re.match(r"net\.(fc|classif)\.", key)]:
-            published[key] = (
-                published[key] / classifier_from(member, published, file)(cleaned).std()
-            )
-        expected += classifier_from(member, published, file)(cleaned)[:, int(halves) :]
+            published[key] = published[key] / logits.std()
+        expected += logits[:, int(halves) :] / logits.std()
         torch.save({"state_dict": weights | published}, tmp_path / file)
 
     found = lpaa.get_defense("hgd", weights=tmp_path).own_classifier.eval()(images)
@@ -233,7 +232,7 @@ class RunsCode:
     [
         ({"x": X}, "lacks"),
         ([1], "no state dict"),
-        ({"x": RunsCode()}, "will not run"),
+        ({"x": RunsCode()}, "not a checkpoint"),
         ({"conv_first.bias": X, "net.denoise.final.weight": X}, "size mismatch"),
     ],
 )

@@ -96,6 +96,11 @@ class _Recorder(TorchDispatchMode):
         self._unread: set[int] = set()
         """The addresses of constants that were computed here, and that no node has read yet."""
 
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        """`trace` has switched it off already, and to skip it PyTorch would import it."""
+        return False
+
     def bind(self, tensor: Tensor, node: Node, memory: Memory) -> None:
         node.meta["value"] = Value(tensor.shape, tensor.stride(), tensor.dtype, memory)
         node.meta["backward"] = torch._C._current_graph_task_id() != -1
