@@ -6,9 +6,10 @@ BIN := .venv/bin
 demo: .venv/bin/lpaa
 	$(BIN)/lpaa demo
 
-# Idle OpenMP threads would spin on the core that the other process needs.
+# Idle OpenMP threads would spin on the core that the other process needs. uv compiles no
+# bytecode, so Python must keep its own.
 test: .venv/installed
-	OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses 2
+	OMP_WAIT_POLICY=passive PYTHONDONTWRITEBYTECODE= $(BIN)/pytest --numprocesses 2
 
 lint: .venv/installed
 	$(BIN)/ruff check .
@@ -22,7 +23,7 @@ pin: .venv/installed
 # torchattack, the peer in tests and benchmarks, runs on Python 3.14 but does not say so.
 .venv/installed: pyproject.toml constraints.txt .venv/pyvenv.cfg
 	$(BIN)/python -m pip install --constraint constraints.txt uv
-	$(BIN)/uv pip install --system-certs --compile-bytecode --python $(BIN)/python \
+	$(BIN)/uv pip install --system-certs --python $(BIN)/python \
 		--constraint constraints.txt --editable '.[dev]'
 	$(BIN)/python -m pip install --no-deps --ignore-requires-python torchattack==1.7.2
 	touch $@
