@@ -207,3 +207,10 @@ def test_torchvisions_odd_networks(name, options):
     model = lpaa.load_model(f"torchvision:{name}", checkpoint="w.pt", size=32, **IMAGENET)
 
     assert_close(model(X), network(normalize(X, **IMAGENET)))
+
+
+def test_a_layer_that_is_named_like_a_loss_never_stays_random(work):
+    network = nn.ModuleDict({"loss3_classifier": nn.Linear(4, 5, bias=False)})
+
+    with pytest.raises(lpaa.InputError, match=r"lacks loss3_classifier\.weight"):
+        trained(lambda: network, {}, work)

@@ -14,11 +14,9 @@ from lpaa.errors import InputError, first_line
 Weights = dict[str, Tensor]
 
 _WRAPPERS = re.compile(r"(?<=\.)(module|_orig_mod)\.")
-# Counters of batch norm, averaging and the profiler thop, and a loss's weights for its classes.
-_NOT_FOR_LOGITS = re.compile(
-    r"(.*\.)?(num_batches_tracked|n_averaged|total_ops|total_params)"
-    r"|\w*(criterion|loss)\w*\.(pos_)?weight"
-)
+# Those of batch norm, averaging and the profiler thop.
+_COUNTERS = r"(.*\.)?(num_batches_tracked|n_averaged|total_ops|total_params)"
+_CLASS_WEIGHTS = r"\w*(criterion|loss)\w*\.(pos_)?weight"
 
 
 def below(weights: Weights, prefix: str) -> Weights:
@@ -62,7 +60,10 @@ def trained(build: Callable[[], nn.Module], weights: Weights, path: Path) -> nn.
 
 
 def require_all_fit(missing: Iterable[str], unknown: Iterable[str], path: Path) -> None:
-    for keys, fault in ((missing, "lacks"), (unknown, "has an unknown")):
+    for keys, fault, harmless in (
+        (missing, "lacks", _COUNTERS),
+        (unknown, "has an unknown", f"{_COUNTERS}|{_CLASS_WEIGHTS}"),
+    ):
         for key in keys:
-            if not _NOT_FOR_LOGITS.fullmatch(key):
+            if not re.fullmatch(harmless, key):
                 raise InputError(f"{path} is for another network: it {fault} {key}.")
