@@ -58,6 +58,13 @@ class Apply(nn.Module):
         return self.function(images)
 
 
+class Touches:
+    """Unpickling it makes a file."""
+
+    def __reduce__(self):
+        return open, ("touched", "w")
+
+
 def small_net(seed=0, dtype=torch.float64):
     with seeded(seed):
         net = nn.Sequential(

@@ -11,7 +11,7 @@ import pytest
 import timm
 import torch
 import torchvision
-from helpers import seeded, small_batch, small_net
+from helpers import Touches, seeded, small_batch, small_net
 from torch import nn
 from torch.testing import assert_close
 from torchvision.transforms.functional import normalize
@@ -67,11 +67,6 @@ def loaded(saved, key=None, **options):
 def test_what_lies_beside_the_weights_does_not_matter(extra, options, caplog):
     assert_close(loaded({"net": WEIGHTS, "extra": extra}, **options)(X), NET(X))
     assert not caplog.text
-
-
-class Touches:
-    def __reduce__(self):
-        return open, ("touched", "w")
 
 
 def test_the_format_before_zip_files(work):

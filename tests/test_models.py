@@ -12,7 +12,7 @@ import pytest
 import timm
 import torch
 import torchvision
-from helpers import Apply, gradient, seeded, small_batch, small_net
+from helpers import Apply, Touches, gradient, seeded, small_batch, small_net
 from PIL import Image
 from safetensors.torch import save_file
 from torch import nn
@@ -32,13 +32,6 @@ X, Y = small_batch(5, dtype=torch.float32)
 
 def net(seed=0):
     return small_net(seed, torch.float32)
-
-
-class Touches:
-    """Unpickling it makes a file."""
-
-    def __reduce__(self):
-        return open, ("touched", "w")
 
 
 def test_settings_read_the_same_as_text_and_as_keywords():

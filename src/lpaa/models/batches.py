@@ -17,7 +17,7 @@ def in_batches_of(size: int | None, run: Callable[[Tensor], Tensor], images: Ten
         filler = batch[:1].expand(size - len(batch), -1, -1, -1)
         scores = scores_of(run(torch.cat([batch, filler])))  # a copy, which it may write to
         if size == 1 and scores.shape[1] == 1:  # a squeeze() may have taken the batch axis
-            scores = scores.t()
+            scores = scores.T
         if len(scores) != size:
             raise InputError(f"The model gives {len(scores)} rows for its batch of {size}.")
         results.append(scores[: len(batch)])

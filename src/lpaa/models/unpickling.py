@@ -11,7 +11,6 @@ from typing import IO, Any, NamedTuple
 import torch
 from torch import Tensor
 
-_MAGIC = 0x1950A86A20F9469CFC6C
 _DTYPES = {
     "FloatStorage": torch.float32, "DoubleStorage": torch.float64, "HalfStorage": torch.float16,
     "BFloat16Storage": torch.bfloat16, "LongStorage": torch.int64, "IntStorage": torch.int32,
@@ -101,7 +100,7 @@ def _from_before_zip(file: IO[bytes]) -> Any:
     """`torch.load` reads these only by running their code. HGD and NRP date from that time."""
     dtypes: dict[str, torch.dtype] = {}
     magic, _, _, saved, keys = (_OldUnpickler(file, dtypes).load() for _ in range(5))
-    if magic != _MAGIC:
+    if magic != torch.serialization.MAGIC_NUMBER:
         raise ValueError("not a file of torch.save")
     flat: dict[str, Tensor] = {}
     for key in keys:
