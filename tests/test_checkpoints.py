@@ -190,6 +190,18 @@ def test_timms_own_checkpoint_brings_the_options_that_it_was_trained_with(saving
     assert_close(lpaa.load_model("test_resnet,checkpoint=w.pt,mean=0")(X), network(X / 0.2))
 
 
+def test_timms_weights_from_before_zip_files(work, monkeypatch):
+    monkeypatch.setenv("TORCH_HOME", str(work))
+    network = timm.create_model("legacy_seresnet18").eval()
+    cached = work / "hub" / "checkpoints" / network.pretrained_cfg["url"].rpartition("/")[2]
+    cached.parent.mkdir(parents=True)
+    torch.save(network.state_dict(), cached, **OLD)
+
+    model = lpaa.load_model("legacy_seresnet18", size=32)
+
+    assert_close(model(X), network(normalize(X, **IMAGENET)))
+
+
 @pytest.mark.parametrize(
     ("name", "options"), [("mnasnet0_5", {}), ("googlenet", {"aux_logits": False})]
 )

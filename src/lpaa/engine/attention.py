@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from lpaa.engine.squashes import operation_name
+from lpaa.engine.calls import operation_name
 
 FUSED_ON_CPU = (
     torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default,

@@ -8,17 +8,14 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakTensorKeyDictionary
 
+from lpaa.engine.calls import operation_name, tensors_in
+
 _SOFTMAXES, _SIGMOIDS = {"softmax", "_softmax"}, {"sigmoid", "sigmoid_", "special_expit"}
 # Besides views, these keep their values as they are.
 _MOVES = {
     "__getitem__", "flatten", "ravel", "reshape", "reshape_as", "squeeze_", "unsqueeze_",
     "clone", "contiguous", "cpu", "double", "float", "to", "_to_copy", "type", "type_as",
 }  # fmt: skip
-
-
-def operation_name(func: Callable[..., Any]) -> str:
-    """The same for `F.relu`, `Tensor.relu` and an exported program's `aten.relu.default`."""
-    return getattr(func, "__name__", "").partition(".")[0]
 
 
 class _Origin(NamedTuple):
@@ -76,8 +73,7 @@ class Squashes(TorchFunctionMode):
 
 
 def _floats_in(values: Any) -> list[Tensor]:
-    flat = (each for v in values for each in (v if isinstance(v, list | tuple) else [v]))
-    return [each for each in flat if isinstance(each, Tensor) and each.is_floating_point()]
+    return [each for each in tensors_in(values) if each.is_floating_point()]
 
 
 def _is_a_move(name: str, source: Tensor, result: Tensor) -> bool:

@@ -14,7 +14,7 @@ from torch.fx.node import map_aggregate
 from torch.overrides import TorchFunctionMode
 
 from lpaa.engine.callers_model import held_by, modules_of
-from lpaa.engine.squashes import operation_name
+from lpaa.engine.calls import operation_name
 from lpaa.engine.state import must_surface, uncompiled
 from lpaa.engine.surrogate import Unsupported
 from lpaa.errors import first_line

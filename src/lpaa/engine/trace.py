@@ -17,6 +17,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.weak import WeakTensorKeyDictionary
 
+from lpaa.engine.calls import tensors_in
 from lpaa.engine.state import uncompiled
 from lpaa.engine.surrogate import Unsupported
 
@@ -113,7 +114,7 @@ class _Recorder(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        tensors = _tensors_in((args, kwargs))
+        tensors = tensors_in((args, kwargs))
         varying = [tensor for tensor in tensors if self.varies(tensor)]
         if _draws(func, args, kwargs):
             raise Unsupported(f"it draws random numbers, through {func}")
@@ -124,7 +125,7 @@ class _Recorder(TorchDispatchMode):
                 raise Unsupported(f"{func} writes to a weight or buffer")
         result = func(*args, **kwargs)
         if is_constant:
-            self._unread |= set(map(_address, _tensors_in(result))) - addresses
+            self._unread |= set(map(_address, tensors_in(result))) - addresses
             return result
         self._unread -= addresses
         if func in _ALIASES:
@@ -174,12 +175,6 @@ class _Recorder(TorchDispatchMode):
         return value_of(self._bindings[tensor].node).memory
 
 
-def _tensors_in(arguments: Any) -> list[Tensor]:
-    found: list[Any] = []
-    map_aggregate(arguments, found.append)
-    return [each for each in found if isinstance(each, Tensor)]
-
-
 def _by_name(func: Any, args: Any, kwargs: Any) -> dict[str, Any]:
     defaults = {each.name: each.default_value for each in func._schema.arguments}
     return defaults | dict(zip(defaults, args, strict=False)) | kwargs
@@ -196,7 +191,7 @@ def _draws(func: Any, args: Any, kwargs: Any) -> bool:
 def _written(func: Any, args: Any, kwargs: Any) -> list[Tensor]:
     given = _by_name(func, args, kwargs)
     names = [a.name for a in func._schema.arguments if a.alias_info and a.alias_info.is_write]
-    return _tensors_in([given.get(name) for name in names])
+    return tensors_in([given.get(name) for name in names])
 
 
 def _address(tensor: Tensor) -> int:
@@ -215,7 +210,7 @@ def _pure_twin(func: Any, args: Any) -> Any:
         return None
     if torch.Tag.pointwise not in twin.tags and twin is not aten.hardswish.default:  # untagged
         return None
-    return twin if len({tensor.dtype for tensor in _tensors_in(args)}) == 1 else None
+    return twin if len({tensor.dtype for tensor in tensors_in(args)}) == 1 else None
 
 
 def _steers_python(func: Any, varying: list[Tensor]) -> bool:

@@ -13,13 +13,16 @@ from lpaa.engine.callers_model import networks_in, tensors_of
 from lpaa.engine.halves import halves_among
 from lpaa.engine.switches import switch_to_eval
 from lpaa.errors import InputError
-from lpaa.models import libraries
 from lpaa.models.classifier import Classifier, name_of
 from lpaa.models.devices import move, resolve_device
 from lpaa.models.exported import from_pt2
+from lpaa.models.fine_tuned import with_checkpoint
+from lpaa.models.hugging_face import from_hugging_face
 from lpaa.models.loaded import Loaded
 from lpaa.models.onnx import from_onnx
 from lpaa.models.specs import Spec
+from lpaa.models.timm_models import from_timm, timm_name
+from lpaa.models.torchvision_models import from_torchvision, torchvision_name
 from lpaa.user_code import run_file
 
 Model = str | Path | nn.Module
@@ -69,9 +72,9 @@ def resolve(spec: Spec) -> Spec:
         if file and not Path(file).expanduser().is_file():
             raise InputError(f"There is no file {file}.")
     if spec.kind == "timm":
-        return replace(spec, source=libraries.timm_name(spec))
+        return replace(spec, source=timm_name(spec))
     if spec.kind == "torchvision":
-        full_name = libraries.torchvision_name(spec)
+        full_name = torchvision_name(spec)
         return spec if spec.checkpoint else replace(spec, source=full_name)
     return spec
 
@@ -151,7 +154,7 @@ def _from_function(spec: Spec) -> Loaded:
         raise InputError(f"{spec.source} must return a torch.nn.Module; got {model!r:.60}.")
     loaded = _own(model)
     if spec.checkpoint:
-        libraries.with_checkpoint(loaded.network, spec)
+        with_checkpoint(loaded.network, spec)
     # Two functions of one file may differ in what no hash of their models sees.
     source_sha256 = key_of(sha256, spec.source.rpartition(":")[2])
     halves = loaded.halves | halves_among(tensors_of(loaded.network))
@@ -159,9 +162,9 @@ def _from_function(spec: Spec) -> Loaded:
 
 
 _SOURCES: dict[str, Callable[[Spec], Loaded]] = {
-    "timm": libraries.from_timm,
-    "torchvision": libraries.from_torchvision,
-    "hf": libraries.from_hugging_face,
+    "timm": from_timm,
+    "torchvision": from_torchvision,
+    "hf": from_hugging_face,
     "function": _from_function,
     "pt2": from_pt2,
     "onnx": from_onnx,

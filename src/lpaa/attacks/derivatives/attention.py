@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from lpaa.attacks.derivatives import Derivative
 from lpaa.engine.attention import UnfusedAttention
-from lpaa.engine.squashes import operation_name
+from lpaa.engine.calls import operation_name
 from lpaa.errors import InputError, require_number
 
 if TYPE_CHECKING:

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from lpaa.attacks.derivatives import Derivative
-from lpaa.engine.squashes import operation_name
+from lpaa.engine.calls import operation_name
 from lpaa.errors import require_choice, require_number
 
 
