@@ -1,13 +1,15 @@
 """Logits, from whatever a model returns."""
 
 from collections.abc import Mapping
+from math import inf
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from lpaa.engine.callers_model import modules_of
-from lpaa.engine.squashes import Squashes
+from lpaa.engine.mixtures import Mixtures
+from lpaa.engine.squashes import Squash, Squashes
 from lpaa.engine.state import uncompiled
 from lpaa.errors import InputError
 
@@ -46,17 +48,19 @@ class Unsquashed(nn.Module):
     a probability that was rounded to 0.
     """
 
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, model: nn.Module, mixed: frozenset[Squash]) -> None:
         super().__init__()
-        self.model = model
+        self.model, self.mixed = model, mixed
 
     def forward(self, images: Tensor) -> Tensor:
-        with uncompiled(), Squashes() as squashes:
+        with uncompiled(), Squashes(self.mixed) as squashes:
             scores = scores_of(self.model(images))
         if (logits := squashes.logits_behind(scores)) is not None:
             return logits
         if scores.shape[1] == 1:
             scores = torch.cat([1 - scores, scores], 1)
+        if scores.shape[1] == 2:  # 1 - p is rounded to 0 long before its gradient is
+            scores = scores.where(scores > 0, scores + torch.finfo(scores.dtype).eps / 4)
         return scores.clamp(min=torch.finfo(scores.dtype).tiny).log()
 
 
@@ -72,30 +76,29 @@ class Paired(nn.Module):
         return scores_of(self.model(batch))[: len(images)]
 
 
-def gives_probabilities(model: nn.Module, image: Tensor, scores: Tensor) -> bool:
-    """`scores` are the model's for `image`, a batch of one image or of its copies."""
-    are_percentages = scores.shape[1] > 1 and abs(float(scores[0].sum()) - 100) < 2
-    whole = 100 if are_percentages else 1
-    if not _within_unit(scores / whole):
-        return False
-    sums = [float(scores[0].sum()) / whole]
+def squashes_behind(model: nn.Module, image: Tensor, scores: Tensor) -> frozenset[Squash] | None:
+    """None if a model gives logits. If it gives probabilities, the squashes that it mixes.
+
+    `scores` are the model's for `image`, a batch of one image or of its copies.
+    """
+    is_single = scores.shape[1] == 1
+    if not is_single and (scores < 0).any():
+        return None
+    seen, mixed = [scores], None
     for extreme in (image.round(), torch.zeros_like(image), torch.ones_like(image)):
-        with uncompiled(), Squashes() as squashes:
-            scores = scores_of(model(extreme))
+        with uncompiled(), Mixtures(extreme) as mixtures, Squashes() as squashes:
+            seen.append(scores := scores_of(model(extreme)))
         if squashes.logits_behind(scores) is not None:
-            return True
-        if not _within_unit(scores / whole):
-            return False
-        sums.append(float(scores[0].sum()) / whole)
-    if scores.shape[1] > 1:
-        return all(abs(each - 1) < 0.02 for each in sums)
-    # A mean of sigmoids, or one outside PyTorch, shows only in its range.
-    return squashes.made(scores) or runs_outside_torch(model)
+            return frozenset()
+        if not all(((each >= 0) & (each <= (1 if is_single else inf))).all() for each in seen):
+            return None
+        mixed = mixtures.squashes_in(scores)
+    # Where it cannot be seen how they were made, only their range or their sum tells.
+    sums = [float(each[0].sum()) for each in seen]
+    is_whole = any(all(abs(each / whole - 1) < 0.02 for each in sums) for whole in (1, 100))
+    is_likely = runs_outside_torch(model) if is_single else is_whole
+    return frozenset() if mixed is None and is_likely else mixed
 
 
 def runs_outside_torch(model: nn.Module) -> bool:
     return any(getattr(module, "runs_outside_torch", False) for module in modules_of(model))
-
-
-def _within_unit(scores: Tensor) -> bool:
-    return bool(((scores >= 0) & (scores <= 1)).all())

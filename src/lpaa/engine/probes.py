@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from lpaa.engine.callers_model import may_call_others, modules_of, placement_of
-from lpaa.engine.outputs import Paired, Unsquashed, gives_probabilities, logits_of, scores_of
+from lpaa.engine.outputs import Paired, Unsquashed, logits_of, scores_of, squashes_behind
 from lpaa.engine.outsiders import run_watched
 from lpaa.engine.stand_in import in_eval_mode
 from lpaa.engine.state import must_surface, own_autograd_state, without_tf32
@@ -74,9 +74,9 @@ def _probe(model: nn.Module, shape: tuple[int, ...], name: str, copies: int) -> 
         is_suspect = copies == 2 and scores.equal(scores_of(ready(image.clone())))  # and not random
         if is_suspect or any(map(_uses_batch_statistics, modules)):
             _require_images_apart(ready, image[:1], name)
-        if not gives_probabilities(ready, image, scores):
+        if (mixed := squashes_behind(ready, image, scores)) is None:
             return Probed(model, logits_of(scores))
-        return Probed(Unsquashed(model), logits_of(Unsquashed(ready)(image.clone())))
+        return Probed(Unsquashed(model, mixed), logits_of(Unsquashed(ready, mixed)(image.clone())))
 
 
 def _require_images_apart(model: nn.Module, image: Tensor, name: str) -> None:
