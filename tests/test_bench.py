@@ -156,6 +156,23 @@ def test_ensembles_seeds_budgets_sweeps_groups_and_another_tools_folder(work):
     assert theirs.is_dir()
 
 
+def test_a_folder_that_lacks_images_is_never_the_best(work):
+    data = lpaa.load_data("data")[:5]
+    lpaa.run_attack(lpaa.FGSM(), "nets.py:first", data, "theirs")
+    folder = {"path": "theirs/images", "label": "Few", "surrogate": "nets.py:first"}
+
+    bench({"attacks": ["fgsm", "mifgsm"], "folders": [folder], "eps": "16/255"})
+
+    text = (work / "out/results.md").read_text()
+    rows = {
+        name: [row for row in text.splitlines() if f"| {name} " in row] for name in ("Few", "fgsm")
+    }
+    assert "100.0" in rows["Few"][0]
+    assert "**" not in "".join(rows["Few"])
+    assert "**" in rows["fgsm"][0]
+    assert "Few has only 5 of the images" in text
+
+
 @pytest.mark.parametrize(
     ("changes", "message"),
     [

@@ -100,14 +100,79 @@ def test_a_background_class_must_be_declared(work):
 def test_another_class_order_is_refused_but_not_on_few_images(work, caplog):
     shuffled = Then(after=lambda z: z[:, [3, 6, 5, 0, 7, 2, 1, 4]])
 
-    with pytest.raises(lpaa.InputError, match=r"0 of 24.*labels.*normalisation.*--force"):
+    with pytest.raises(lpaa.InputError, match=r"0 of 24.*another order.*--classes.*--force"):
         attack(shuffled)
     assert not (work / "run").exists()
     attack(shuffled, lpaa.load_data("data")[:19])
-    assert "class order" in caplog.text
-    with pytest.raises(lpaa.InputError, match="0 of 24"):
+    assert "another order" in caplog.text
+    with pytest.raises(lpaa.InputError, match=r"0 of 24.*reorder its outputs"):
         lpaa.score(attack(colours(), out="good"), shuffled)
     assert lpaa.score("good", shuffled, force=True)["clean_accuracy"][0] == 0
+
+
+def test_two_swapped_classes_are_refused_though_most_are_right(work):
+    write_colours(work / "data", 48)
+    swapped = Then(after=lambda z: z[:, [0, 1, 5, 3, 4, 2, 6, 7]])
+    merged = Then(after=lambda z: z - 99 * torch.eye(8)[[2, 3]].sum(0))
+
+    with pytest.raises(lpaa.InputError, match=r"36 of 48.*gets 48.*takes class 2 for class 5"):
+        lpaa.score(attack(colours()), swapped)
+    assert lpaa.score("run", merged)["clean_accuracy"][0] == 0.75
+
+
+def test_a_later_models_names_do_not_renumber_the_labels(work):
+    for label, name in enumerate("abcdefgh"):
+        write_colour(work / f"folders/{name}/a.png", label)
+    named = lpaa.load_model(Then(after=lambda z: z[:, [1, 0, 2, 3, 4, 5, 6, 7]]))
+    named.class_names = [*"bacdefgh"]
+
+    with pytest.raises(lpaa.InputError, match="'a' as class 1, and an earlier model has it as 0"):
+        attack([colours(), named], "folders")
+    assert labels_of(attack([colours(), named], "folders", force=True)) == [*range(8)]
+
+
+def test_a_model_that_always_names_the_commonest_class_is_refused(work):
+    for number in range(32):
+        write_colour(work / f"folders/{int(number > 7)}/{number}.png", int(number > 7))
+    stuck = Then(after=lambda z: z[:, 1:2] / 1e4 + 5)
+
+    with pytest.raises(lpaa.InputError, match=r"24 of 32.*every image class 1"):
+        attack(stuck, "folders")
+
+
+def test_the_reading_of_numbered_folders_does_not_depend_on_a_limit(work):
+    def eleventh_is_colour_2(logits):
+        return torch.cat([logits, logits[:, :3] * 0 - 99], 1)[:, [0, 1, 8, 3, 4, 5, 6, 7, 9, 10, 2]]
+
+    for name in range(11):
+        (work / f"folders/{name}").mkdir(parents=True)
+    for name, colour, count in [(0, 0, 10), (1, 1, 10), (10, 2, 8)]:
+        for number in range(count):
+            write_colour(work / f"folders/{name}/{number}.png", colour)
+    model = Then(after=eleventh_is_colour_2)
+
+    run = attack(model, lpaa.load_data("folders")[:21])
+
+    assert labels_of(run)[-1] == 10
+    assert lpaa.score(run, model, clean="folders")["clean_accuracy"][0] == 1
+
+
+@pytest.mark.parametrize("numbers", [(1, 0), (2, 1), (18, 17)])
+def test_numbers_beside_the_class_names_count_if_they_fit_the_model(work, numbers):
+    names = ("dog", "fish") if numbers[0] < 3 else ("fish", "dog")
+    rows = [f"p01.png,{names[0]},{numbers[0]}", f"p00.png,{names[1]},{numbers[1]}"]
+    (work / "data/labels.csv").write_text("\n".join(["filename,class,class_id", *rows]))
+
+    assert labels_of(attack(colours(classes=2))) == [1, 0]
+
+
+def test_a_folder_of_runs_among_class_folders_is_no_class(work):
+    for label, name in enumerate(["cat", "truck"]):
+        write_colour(work / f"folders/{name}/a.png", label)
+
+    for _ in range(2):
+        data = lpaa.load_data("folders", classes="sorted")
+        assert labels_of(attack(colours(classes=2), data, "folders/runs/a")) == [0, 1]
 
 
 @pytest.mark.parametrize(

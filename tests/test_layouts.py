@@ -201,3 +201,14 @@ def test_a_label_file_past_the_limit_is_not_read(tmp_path):
 
     with pytest.raises(lpaa.InputError, match="limit of 256 MB"):
         lpaa.load_data(tmp_path)
+
+
+@pytest.mark.parametrize(("name", "said"), [("mine", "cat"), ("predictions", "0")])
+def test_a_table_that_contradicts_the_class_folders_needs_a_choice(tmp_path, name, said):
+    text = f"filename,label\ncat/a.png,{said}\ndog/b.png,{said}\n"
+    tree(tmp_path, "cat/a.png", "dog/b.png", **{f"{name}_csv": text})
+
+    with pytest.raises(lpaa.InputError, match="--labels folders"):
+        lpaa.load_data(tmp_path)
+    assert read(tmp_path, labels="folders") == {"cat/a": 0, "dog/b": 1}
+    assert read(tmp_path, labels=tmp_path / f"{name}.csv") == {"cat/a": 0, "dog/b": 0}

@@ -87,12 +87,20 @@ def from_run(run: RunFolder, manifest: dict[str, Any], clean: Dataset | None = N
     names = {name for item in items for name in (item.label, item.target) if name}
     labelled = not settings.get("unlabelled")
     ways = (from_base(0, names),) if labelled else ()
-    data = Dataset(tuple(items), tuple(items), run.path / "labels.csv", "Run", ways)
+    data = Dataset(
+        tuple(items), tuple(items), run.path / "labels.csv", "Run", ways, is_settled=True
+    )
     recorded = None
     if clean is not None and clean.is_labelled:
         recorded = data if labelled else None
         data, labelled, numbering = clean.only(set(data.ids)), True, {}
-        data = replace(data, all_items=data.items)
+        # These few images may not show which reading is right, so the run's own comes first.
+        then = {image.id: image.label for image in images}
+        readings = sorted(
+            data.numberings,
+            key=lambda way: any(way.classes[item.label or ""] != then[item.id] for item in data),
+        )
+        data = replace(data, all_items=data.items, numberings=tuple(readings))
     fingerprints = manifest.get("fingerprints", [])
     saved = SavedSet(
         data,

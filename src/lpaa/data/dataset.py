@@ -43,6 +43,8 @@ class Dataset:
     """Each way to read the labels that the files allow, likeliest first. None if unlabelled."""
     stated: bool = False
     """Whether the user chose the numbering."""
+    is_settled: bool = False
+    """Whether a model's answers chose it, so that later models must share it."""
 
     def __len__(self) -> int:
         return len(self.items)
@@ -151,4 +153,4 @@ class Dataset:
         return replace(self, items=items, all_items=items)
 
     def numbered(self, numbering: Numbering) -> Self:
-        return replace(self, numberings=(numbering,))
+        return replace(self, numberings=(numbering,), is_settled=True)

@@ -1,7 +1,7 @@
 """The layouts of label files. The content tells them apart."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -17,9 +17,13 @@ _FILE_COLUMNS = (
     "id",
 )  # fmt: skip
 _LABEL_COLUMNS = ("label", "truelabel", "predictionstring", "class", "classid", "category")
+_NUMBER_COLUMNS = (
+    *_LABEL_COLUMNS, "classindex", "classidx", "labelid", "labelindex", "labelidx", "categoryid",
+)  # fmt: skip
 _TARGET_COLUMNS = ("targetedlabel", "targetclass", "targetlabel")
 _CAFFE_LINE = re.compile(r"\s*(\S.*?)\s+([0-9]+)\s*")
 _NUMBER_LIKE = re.compile(r"[-+]?[0-9][0-9.,\s]*([eE][-+][0-9]+)?")
+_DIGITS = re.compile("[0-9]{1,9}")
 _NO_VALUE = ("", "na", "n/a", "#n/a", "nan", "null", "-")
 
 
@@ -36,6 +40,8 @@ class LabelFile:
     lines: list[Line]
     bases: Sequence[int]
     """What the first class's number may be, likeliest first. Empty if the labels are names."""
+    numbers: Mapping[str, int]
+    """By label, if another column has them."""
 
 
 def read_label_file(path: Path) -> LabelFile | None:
@@ -68,7 +74,7 @@ def read_label_file(path: Path) -> LabelFile | None:
             checked.append(_checked(line, in_numbers, least=min(bases)))
         except InputError as error:
             raise InputError(f"{path}, line {line.number}: {error}.") from None
-    return LabelFile(layout, checked, bases if in_numbers else ())
+    return LabelFile(layout, checked, bases if in_numbers else (), _numbers_of(checked, rows or []))
 
 
 def describes_images(path: Path) -> bool:
@@ -105,6 +111,20 @@ def _below_header(rows: list[Row], path: Path) -> tuple[list[Line], str]:
             )
             lines.append(Line(number, file, label, target))
     return lines, names[columns[1] or 0]
+
+
+def _numbers_of(lines: list[Line], rows: list[Row]) -> dict[str, int]:
+    cells, names = (
+        dict(rows),
+        {name for line in lines for name in (line.label, line.target) if name},
+    )
+    for at, heading in enumerate(rows[0][1] if rows else ()):
+        if column_name(heading) in _NUMBER_COLUMNS:
+            pairs = {(line.label, "".join(cells[line.number][at : at + 1])) for line in lines}
+            numbers = {label: int(text) for label, text in pairs if _DIGITS.fullmatch(text)}
+            if len(pairs) == len(names) == len(set(numbers.values())):
+                return dict(sorted(numbers.items()))
+    return {}
 
 
 def _caffe_lines(text: str, path: Path) -> list[Line]:

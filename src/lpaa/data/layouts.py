@@ -9,7 +9,7 @@ from pathlib import Path
 from lpaa.data import numbering
 from lpaa.data.dataset import Dataset, Item
 from lpaa.data.label_files import KAGGLE, LabelFile, Line, describes_images, read_label_file
-from lpaa.data.listing import Listing, id_of, image_files, same_file_key, subfolders
+from lpaa.data.listing import Listing, holds_results, id_of, image_files, same_file_key, subfolders
 from lpaa.errors import InputError
 
 log = logging.getLogger("lpaa")
@@ -17,6 +17,7 @@ log = logging.getLogger("lpaa")
 _USUAL_NAMES = ("labels", "images", "dev_dataset", "val_rs", "loc_val_solution")
 _KAGGLE_FOLDERS = ("ILSVRC", "Data", "CLS-LOC")
 _SPLITS = {"train", "training", "val", "valid", "validation", "test", "testing"}
+_PREDICTIONS = re.compile("pred|result|output|submission|score", re.IGNORECASE)
 _OUTSIDE = re.compile(r"^(/|.:|\.?$)|(^|/)\.\.(/|$)|/$|\x00")
 
 
@@ -80,6 +81,8 @@ def _found_in(folder: Path) -> Dataset:
         raise InputError(f"{folder} has {names}. Choose one with --labels.")
     if found:
         data = _from_file(folder, *found.popitem())
+        if not usual and data.source.parent == folder:
+            _require_no_predictions(data, subfolders(folder))
         # A table beside class folders may only name the classes.
         names_no_image = len(subfolders(folder)) > 1 and not any(i.path.is_file() for i in data)
         return (
@@ -90,6 +93,18 @@ def _found_in(folder: Path) -> Dataset:
     if unknown and not data.is_labelled:
         raise InputError(f"{unknown[0]} To do without labels, pass --labels none.")
     return data
+
+
+def _require_no_predictions(data: Dataset, folders: list[str]) -> None:
+    """A model's answers, saved beside class folders, look like a label file."""
+    placed = [(item, item.id.partition("/")[0]) for item in data if "/" in item.id]
+    is_suspect = _PREDICTIONS.search(data.source.stem) or all(i.label in folders for i in data)
+    for item, folder in placed if is_suspect and len(folders) > 1 else ():
+        if folder in folders and item.label != folder:
+            raise InputError(
+                f"{data.place_of(item)} has {item.id} as {item.label!r}, and its folder as "
+                f"{folder!r}. Choose with --labels folders or --labels {data.source}."
+            )
 
 
 def _is_csv(path: Path) -> bool:
@@ -154,7 +169,10 @@ def _from_file(folder: Path, path: Path, labels: LabelFile) -> Dataset:
     if len(items) < len(labels.lines) and labels.layout == KAGGLE:
         log.info("%d of the %d images of %s are here.", len(items), len(labels.lines), path.name)
     names = {name for line in labels.lines for name in (line.label, line.target) if name}
-    ways = numbering.of_numbers(names, labels.bases) if labels.bases else numbering.of_names(names)
+    if labels.bases:
+        ways = numbering.of_numbers(names, labels.bases)
+    else:
+        ways = numbering.by_column(labels.numbers) + numbering.of_names(names)
     return Dataset(tuple(items), tuple(items), path, labels.layout, tuple(ways))
 
 
@@ -195,6 +213,7 @@ def _from_folders(folder: Path) -> Dataset:
         is_wrapper = all(file.count("/") > 1 for file in files)
         if is_wrapper or filled[0].lower() in {"images", *_SPLITS}:
             return _found_in(folder / filled[0])
+    names = [name for name in names if name in filled or not holds_results(folder / name)]
     prefix = os.path.join(folder, "")  # noqa: PTH118
     items = tuple(Item(id_of(file), prefix + file, file.partition("/")[0]) for file in files)
     ways = numbering.of_names(names)

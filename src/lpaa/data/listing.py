@@ -42,6 +42,10 @@ def _is_users_folder(entry: os.DirEntry[str]) -> bool:
     return entry.is_dir() and not any(Path(entry.path, mark).exists() for mark in _OUR_MARKS)
 
 
+def holds_results(folder: Path) -> bool:
+    return any(any(folder.rglob(mark)) for mark in _OUR_MARKS)
+
+
 def image_files(folder: Path) -> list[str]:
     """Sorted paths below the folder, with forward slashes."""
 

@@ -29,6 +29,11 @@ class Numbering:
     base: int | None = None
     """The number of the first class, if labels are numbers."""
 
+    def may_fit(self, classes: int) -> bool:
+        """Numbers are let through, so that the row of one that is too large can be named."""
+        is_in_range = self.base is not None or max(self.classes.values()) < classes
+        return is_in_range and self.count in (None, classes)
+
     def __str__(self) -> str:
         if self.base is not None:
             return self.rule
@@ -56,6 +61,15 @@ def of_names(names: Collection[str]) -> list[Numbering]:
     if all(re.fullmatch("[0-9]{1,9}", name) for name in names):
         return [ordered, *of_numbers(names, (0, 1))]
     return [ordered]
+
+
+def by_column(numbers: Mapping[str, int]) -> list[Numbering]:
+    """For labels in words that have their numbers beside them."""
+    return [
+        Numbering("numbered as in that file", {name: n - base for name, n in numbers.items()})
+        for base in (0, 1)
+        if numbers and base <= min(numbers.values())
+    ]
 
 
 def in_text_order(names: Collection[str]) -> Numbering:

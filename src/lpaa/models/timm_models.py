@@ -46,9 +46,9 @@ def from_timm(spec: Spec) -> Loaded:
     usual = timm.get_pretrained_cfg(spec.reference)
     is_resized = spec.size and usual and usual.fixed_input_size
     layers = {"img_size": spec.size} if is_resized else {}
+    files: list[Path] = []
     if spec.checkpoint:
         network, spec = _from_checkpoint(spec, layers)
-        files = []
     else:
         network, files = _pretrained(spec, usual, layers)
     _require_head(network.num_classes, spec)

@@ -74,7 +74,8 @@ class Inputs:
             (inspected,) = self.bench.use((model.ref,))
             return vars(accuracy.settled(data, inspected, read, force=self._force).numbering)
 
-        facts = [vars(way) for way in data.numberings], data.stated, vars(read), self._force
+        ways = [vars(way) for way in data.numberings]
+        facts = ways, data.stated, data.is_settled, vars(read), self._force
         self.data = data.numbered(
             Numbering(**self.store.memo.once(check, self._key, model.ref.key, *facts))
         )

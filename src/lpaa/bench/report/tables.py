@@ -61,11 +61,18 @@ def _costs(row: Row) -> list[Cell]:
     return [_number(gradients, ".0f"), _number(seconds, ".2f" if (seconds or 0) < 10 else ".0f")]
 
 
-def _with_best(rows: list[list[Cell]]) -> list[list[Cell]]:
+def _with_best(block: Block, rows: list[list[Cell]]) -> list[list[Cell]]:
+    """A row that lacks some of the others' images does not compete."""
+    counts = [len(row.seeds[0].files) for row in block.rows]
+    competes = [count == max(counts) for count in counts]
+
     def marked(column: Sequence[Cell]) -> list[Cell]:
-        best = max((cell.rate or 0 for cell in column), default=0)
-        is_contest = len(column) > 1 and best > 0 and not column[0].is_white_box
-        return [replace(c, is_best=is_contest and (c.rate or 0) > best - 1e-9) for c in column]
+        rates = [(c.rate or 0) * is_whole for c, is_whole in zip(column, competes, strict=True)]
+        is_contest = sum(competes) > 1 and max(rates) > 0 and not column[0].is_white_box
+        return [
+            replace(cell, is_best=is_contest and rate > max(rates) - 1e-9)
+            for cell, rate in zip(column, rates, strict=True)
+        ]
 
     return [list(row) for row in zip(*map(marked, zip(*rows, strict=True)), strict=True)]
 
@@ -89,7 +96,7 @@ def target_tables(results: Results) -> list[Table]:
         sections = [
             (
                 block.title,
-                _with_best([*map(cells, block.rows)]) + _clean_row(results, block, judges),
+                _with_best(block, [*map(cells, block.rows)]) + _clean_row(results, block, judges),
             )
             for block in results.blocks
         ]
@@ -148,7 +155,9 @@ def comparison_table(results: Results) -> Table:
     sections = []
     for block in results.blocks:
         gaps = zip(block.rows, results.differences(block, first), strict=True)
-        sections.append((block.title, _with_best([cells(row, block, gap) for row, gap in gaps])))
+        sections.append(
+            (block.title, _with_best(block, [cells(row, block, gap) for row, gap in gaps]))
+        )
     mean, *groups = results.groups
     headers = ["Attack", "Images", "Gradients", "Seconds", mean, "Difference", "p", *groups]
     headers += ["All images"] * results.labelled + ["Max change", "Mean change", "PSNR", "SSIM"]
@@ -173,7 +182,12 @@ def notes(results: Results) -> list[str]:
         "is from a paired sign-flip test, Holm-adjusted over the attacks of that surrogate."
         + " All images also counts those that a target gets wrong when clean." * results.labelled,
     ]  # fmt: skip
-    return found + list(dict.fromkeys(filter(None, (_over_budget(each) for each in results.sets))))
+    faults = [*map(_over_budget, results.sets)] + [
+        f"{each.about['attack']} has only {len(each.files)} of the images, so it is never bold."
+        for each in results.sets
+        if "files" in each.about and len(each.files) < len(grid["images"])
+    ]
+    return found + list(dict.fromkeys(filter(None, faults)))
 
 
 def _over_budget(scored: Any) -> str | None:
