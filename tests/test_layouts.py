@@ -212,3 +212,11 @@ def test_a_table_that_contradicts_the_class_folders_needs_a_choice(tmp_path, nam
         lpaa.load_data(tmp_path)
     assert read(tmp_path, labels="folders") == {"cat/a": 0, "dog/b": 1}
     assert read(tmp_path, labels=tmp_path / f"{name}.csv") == {"cat/a": 0, "dog/b": 0}
+
+
+@pytest.mark.parametrize(("column", "expected"), [("class_id", [1, 1, 0]), ("category", [0, 1, 2])])
+def test_only_their_own_column_of_numbers_may_merge_names(tmp_path, column, expected):
+    text = f"filename,class,{column}\na.png,Dog,1.0\nb.png,dog,1.0\nc.png,fish,0.0\n"
+    tree(tmp_path, "a.png", "b.png", "c.png", labels_csv=text)
+
+    assert [*read(tmp_path).values()] == expected

@@ -23,7 +23,6 @@ _NUMBER_COLUMNS = (
 _TARGET_COLUMNS = ("targetedlabel", "targetclass", "targetlabel")
 _CAFFE_LINE = re.compile(r"\s*(\S.*?)\s+([0-9]+)\s*")
 _NUMBER_LIKE = re.compile(r"[-+]?[0-9][0-9.,\s]*([eE][-+][0-9]+)?")
-_DIGITS = re.compile("[0-9]{1,9}")
 _NO_VALUE = ("", "na", "n/a", "#n/a", "nan", "null", "-")
 
 
@@ -74,7 +73,8 @@ def read_label_file(path: Path) -> LabelFile | None:
             checked.append(_checked(line, in_numbers, least=min(bases)))
         except InputError as error:
             raise InputError(f"{path}, line {line.number}: {error}.") from None
-    return LabelFile(layout, checked, bases if in_numbers else (), _numbers_of(checked, rows or []))
+    numbers = _numbers_of(checked, rows) if rows and not in_numbers else {}
+    return LabelFile(layout, checked, bases if in_numbers else (), numbers)
 
 
 def describes_images(path: Path) -> bool:
@@ -114,16 +114,17 @@ def _below_header(rows: list[Row], path: Path) -> tuple[list[Line], str]:
 
 
 def _numbers_of(lines: list[Line], rows: list[Row]) -> dict[str, int]:
-    cells, names = (
-        dict(rows),
-        {name for line in lines for name in (line.label, line.target) if name},
-    )
-    for at, heading in enumerate(rows[0][1] if rows else ()):
-        if column_name(heading) in _NUMBER_COLUMNS:
-            pairs = {(line.label, "".join(cells[line.number][at : at + 1])) for line in lines}
-            numbers = {label: int(text) for label, text in pairs if _DIGITS.fullmatch(text)}
-            if len(pairs) == len(names) == len(set(numbers.values())):
-                return dict(sorted(numbers.items()))
+    cells, header = dict(rows), list(map(column_name, rows[0][1]))
+    names = {name for line in lines for name in (line.label, line.target) if name}
+    for at in (at for at, heading in enumerate(header) if heading in _NUMBER_COLUMNS):
+        try:
+            pairs = {(n.label, _whole(cells[n.number][at], least=0)) for n in lines}
+        except (InputError, IndexError):
+            continue
+        # Two spellings may share a class_id. Another column that merges names is coarser.
+        is_its_own = header[at].startswith(header[_columns(header)[1] or 0])
+        if len(pairs) == len(names) and (is_its_own or len({n for _, n in pairs}) == len(names)):
+            return {name: int(number) for name, number in sorted(pairs)}
     return {}
 
 
