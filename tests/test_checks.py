@@ -117,7 +117,8 @@ def test_two_swapped_classes_are_refused_though_most_are_right(work):
 
     with pytest.raises(lpaa.InputError, match=r"36 of 48.*gets 48.*takes class 2 for class 5"):
         lpaa.score(attack(colours()), swapped)
-    assert lpaa.score("run", merged)["clean_accuracy"][0] == 0.75
+    for weak in (merged, Then(after=lambda z: z[:, [0, 2, 3, 3, 4, 5, 6, 7]])):
+        assert 0.6 < lpaa.score("run", weak)["clean_accuracy"][0] <= 0.75
 
 
 def test_a_later_models_names_do_not_renumber_the_labels(work):
@@ -138,6 +139,16 @@ def test_a_model_that_always_names_the_commonest_class_is_refused(work):
 
     with pytest.raises(lpaa.InputError, match=r"24 of 32.*every image class 1"):
         attack(stuck, "folders")
+
+
+def test_a_model_that_seldom_names_the_rare_class_is_not_stuck(work):
+    for number in range(100):
+        write_colour(work / f"folders/{int(number < 20)}/{number}.png", 0)
+    data = lpaa.load_data("folders")
+    last_drawn = [item for item in data.shuffled() if item.label == "1"][-1]
+    write_colour(last_drawn.path, 1)
+
+    assert labels_of(attack(colours(classes=2), data)).count(1) == 20
 
 
 def test_the_reading_of_numbered_folders_does_not_depend_on_a_limit(work):

@@ -203,15 +203,25 @@ def test_a_label_file_past_the_limit_is_not_read(tmp_path):
         lpaa.load_data(tmp_path)
 
 
-@pytest.mark.parametrize(("name", "said"), [("mine", "cat"), ("predictions", "0")])
-def test_a_table_that_contradicts_the_class_folders_needs_a_choice(tmp_path, name, said):
-    text = f"filename,label\ncat/a.png,{said}\ndog/b.png,{said}\n"
-    tree(tmp_path, "cat/a.png", "dog/b.png", **{f"{name}_csv": text})
+def test_a_table_that_nearly_follows_the_class_folders_needs_a_choice(tmp_path):
+    files = [f"{name}/{number}.png" for name in ("cat", "dog") for number in range(3)]
 
-    with pytest.raises(lpaa.InputError, match="--labels folders"):
-        lpaa.load_data(tmp_path)
-    assert read(tmp_path, labels="folders") == {"cat/a": 0, "dog/b": 1}
-    assert read(tmp_path, labels=tmp_path / f"{name}.csv") == {"cat/a": 0, "dog/b": 0}
+    def write(*labels):
+        rows = [f"{file},{label}" for file, label in zip(files, labels, strict=True)]
+        return tree(tmp_path, *files, results_csv="\n".join(["filename,label", *rows]))
+
+    for labels in ([1, 1, 1, 0, 0, 0], [0, 0, 1, 0, 0, 1]):
+        assert [*read(write(*labels)).values()] == labels
+    with pytest.raises(lpaa.InputError, match=r"line 4 has cat/2.*--labels folders"):
+        lpaa.load_data(write(0, 0, 1, 1, 1, 1))
+    assert read(tmp_path, labels=tmp_path / "results.csv")["cat/2"] == 1
+
+
+@pytest.mark.parametrize(("numbers", "expected"), [((2, 1), [1, 0]), ((18, 17), [0, 1])])
+def test_numbers_beside_names_give_classes_from_0(tmp_path, numbers, expected):
+    text = "filename,label,category_id\na.png,cat,{}\nb.png,dog,{}\n".format(*numbers)
+
+    assert [*read(tree(tmp_path, "a.png", "b.png", labels_csv=text)).values()] == expected
 
 
 @pytest.mark.parametrize(("column", "expected"), [("class_id", [1, 1, 0]), ("category", [0, 1, 2])])

@@ -94,8 +94,11 @@ def test_a_sure_binary_model_keeps_its_gradient(last, precision):
         lambda z: z.sigmoid().mean(1, keepdim=True).div(4).add(0.5).logit(),
         lambda z: (z.softmax(1) * (0.5 + z / 1000)).sum(1, keepdim=True),
         lambda z: F.linear(z.sigmoid(), torch.full((1, 5), 0.1)),
+        lambda z: z.sigmoid() @ torch.tensor([[0.3], [0.2], [0.2], [0.2], [-1e-9]]),
+        lambda z: (z[:, :1] + 1).sigmoid() - z[:, :1].sigmoid(),
+        lambda z: torch.vmap(lambda row: row.sigmoid() * row.abs())(z / 99).mean(1, keepdim=True),
     ],
-    ids=["logit", "attention", "layer"],
+    ids=["logit", "attention", "layer", "product", "margin", "vmap"],
 )
 def test_a_logit_between_0_and_1_is_no_probability(last):
     model = nn.Sequential(linear(5), Apply(last))
@@ -110,6 +113,7 @@ def test_a_logit_between_0_and_1_is_no_probability(last):
         (lambda z: torch.ops.aten.index(z.softmax(1), [None, SOME]), lambda z: z[:, SOME]),
         (lambda z: torch.cat([each.sigmoid() for each in z.split(1, 1)], dim=1), lambda z: z),
         (lambda z: z.softmax(1) @ torch.eye(5)[:, SOME], lambda z: z[:, SOME]),
+        (lambda z: (z.softmax(1, torch.float64) @ torch.eye(5).double()).float(), lambda z: z),
         (lambda z: z.softmax(1) + z.softmax(1), lambda z: z),
     ],
 )

@@ -3,6 +3,7 @@
 import logging
 import os
 import re
+from collections import Counter
 from dataclasses import replace
 from pathlib import Path
 
@@ -17,7 +18,6 @@ log = logging.getLogger("lpaa")
 _USUAL_NAMES = ("labels", "images", "dev_dataset", "val_rs", "loc_val_solution")
 _KAGGLE_FOLDERS = ("ILSVRC", "Data", "CLS-LOC")
 _SPLITS = {"train", "training", "val", "valid", "validation", "test", "testing"}
-_PREDICTIONS = re.compile("pred|result|output|submission|score", re.IGNORECASE)
 _OUTSIDE = re.compile(r"^(/|.:|\.?$)|(^|/)\.\.(/|$)|/$|\x00")
 
 
@@ -82,7 +82,7 @@ def _found_in(folder: Path) -> Dataset:
     if found:
         data = _from_file(folder, *found.popitem())
         if not usual and data.source.parent == folder:
-            _require_no_predictions(data, subfolders(folder))
+            _require_no_predictions(data)
         # A table beside class folders may only name the classes.
         names_no_image = len(subfolders(folder)) > 1 and not any(i.path.is_file() for i in data)
         return (
@@ -95,16 +95,16 @@ def _found_in(folder: Path) -> Dataset:
     return data
 
 
-def _require_no_predictions(data: Dataset, folders: list[str]) -> None:
-    """A model's answers, saved beside class folders, look like a label file."""
-    placed = [(item, item.id.partition("/")[0]) for item in data if "/" in item.id]
-    is_suspect = _PREDICTIONS.search(data.source.stem) or all(i.label in folders for i in data)
-    for item, folder in placed if is_suspect and len(folders) > 1 else ():
-        if folder in folders and item.label != folder:
-            raise InputError(
-                f"{data.place_of(item)} has {item.id} as {item.label!r}, and its folder as "
-                f"{folder!r}. Choose with --labels folders or --labels {data.source}."
-            )
+def _require_no_predictions(data: Dataset) -> None:
+    """A model's answers, saved beside class folders, are labels that follow them but for a few."""
+    placed = [(item.id.partition("/")[0], item.label) for item in data]
+    usual = dict(pair for pair, _ in reversed(Counter(placed).most_common()))
+    odd = [item for item, (at, label) in zip(data, placed, strict=True) if label != usual[at]]
+    if 1 < len(usual) == len({*usual.values()}) and 0 < len(odd) < 0.4 * len(data):
+        raise InputError(
+            f"{data.place_of(odd[0])} has {odd[0].id} as {odd[0].label!r}, unlike most of its "
+            f"folder. Choose with --labels folders or --labels {data.source}."
+        )
 
 
 def _is_csv(path: Path) -> bool:
@@ -172,7 +172,7 @@ def _from_file(folder: Path, path: Path, labels: LabelFile) -> Dataset:
     if labels.bases:
         ways = numbering.of_numbers(names, labels.bases)
     else:
-        ways = numbering.by_column(labels.numbers) + numbering.of_names(names)
+        ways = numbering.with_numbers(names, labels.numbers)
     return Dataset(tuple(items), tuple(items), path, labels.layout, tuple(ways))
 
 

@@ -63,13 +63,15 @@ def of_names(names: Collection[str]) -> list[Numbering]:
     return [ordered]
 
 
-def by_column(numbers: Mapping[str, int]) -> list[Numbering]:
-    """For labels in words that have their numbers beside them."""
-    return [
+def with_numbers(names: Collection[str], numbers: Mapping[str, int]) -> list[Numbering]:
+    """For labels in words, which may have numbers beside them. Those of all classes come first."""
+    given = [
         Numbering("numbered as in that file", {name: n - base for name, n in numbers.items()})
         for base in (0, 1)
         if numbers and base <= min(numbers.values())
     ]
+    whole = [way for way in given if max(way.classes.values()) < len({*numbers.values()})]
+    return whole + of_names(names) + [way for way in given if way not in whole]
 
 
 def in_text_order(names: Collection[str]) -> Numbering:

@@ -3,6 +3,7 @@
 from typing import Any
 
 from torch import Tensor
+from torch.func import debug_unwrap
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakTensorKeyDictionary
 
@@ -10,7 +11,8 @@ from lpaa.engine.calls import floats_in, floats_written, operation_name
 from lpaa.engine.squashes import Squash, squash_in
 
 _OTHER_SQUASHES = {"exp", "exp_", "hardsigmoid", "hardsigmoid_"}
-_GIVE_LOGITS = {"linear", "addmm", "conv2d", "convolution", "log", "logit", "special_logit"}
+_GIVE_LOGITS = {"linear", "addmm", "conv1d", "conv2d", "convolution", "log", "logit"}
+_PRODUCTS = {"matmul", "mm", "mv", "bmm", "einsum"}
 _READ_ONLY_THE_FIRST = {"to", "type_as", "view_as", "reshape_as", "expand_as"}
 
 
@@ -36,8 +38,17 @@ class Mixtures(TorchFunctionMode):
             return result
         elif name in _OTHER_SQUASHES:
             sources = frozenset()
+        elif None in known or _gives_logits(name, read, len(known)):
+            sources = None
         else:
-            sources = None if name in _GIVE_LOGITS or None in known else frozenset().union(*known)
+            sources = frozenset().union(*known)
         for each in floats_written(name, args, result):
             self._sources[each] = sources
         return result
+
+
+def _gives_logits(name: str, read: list[Tensor], probabilities: int) -> bool:
+    """A mixture has no negative weight, and so takes no probability from another."""
+    if name in _PRODUCTS:
+        return any(bool((debug_unwrap(each) < 0).any()) for each in read)
+    return name in _GIVE_LOGITS or (name == "sub" and probabilities == 2)

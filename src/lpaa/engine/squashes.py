@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.func import debug_unwrap
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakTensorKeyDictionary
 
@@ -101,7 +102,9 @@ class Squashes(TorchFunctionMode):
 
 
 def _is_a_move(name: str, source: Tensor, result: Tensor) -> bool:
-    shares_memory = result.untyped_storage().data_ptr() == source.untyped_storage().data_ptr()
+    # Under vmap, a tensor only wraps the one that has the memory.
+    addresses = {debug_unwrap(each).untyped_storage().data_ptr() for each in (source, result)}
+    shares_memory = len(addresses) == 1
     return name in _MOVES or (shares_memory and result is not source)  # else it wrote in place
 
 
@@ -130,4 +133,5 @@ def _softmax(args: Any, kwargs: Any) -> Tensor:
     """
     logits, axis = args[0], _axis(args, kwargs)
     below_largest = logits - logits.amax(axis, keepdim=True)
-    return below_largest.log_softmax(axis, dtype=kwargs.get("dtype")).exp()
+    dtype = next((v for v in (*args, *kwargs.values()) if isinstance(v, torch.dtype)), None)
+    return below_largest.log_softmax(axis, dtype=dtype).exp()

@@ -9,8 +9,8 @@ from typing import NamedTuple
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
-from lpaa.bench.accuracy import FEWEST_TO_REFUSE
 from lpaa.bench.predict import logits_for
+from lpaa.bench.trial import FEWEST_TO_REFUSE
 from lpaa.models.inspected import Inspected
 
 WHITE_BOX_STEPS = 10

@@ -23,6 +23,7 @@ from lpaa.bench.grid.suite import Suite
 from lpaa.bench.grid.workbench import ModelRef, Workbench
 from lpaa.bench.predict import predict
 from lpaa.bench.report.write import write_results
+from lpaa.bench.trial import FEWEST_TO_REFUSE
 from lpaa.data.dataset import Dataset
 from lpaa.data.files import key_of, read_json
 from lpaa.data.images import Reader, image_size
@@ -68,10 +69,10 @@ def audit(
         raise InputError(
             f"An audit needs labels. Put the images of {data.source} in class folders."
         )
-    if len(data) < accuracy.FEWEST_TO_REFUSE:
+    if len(data) < FEWEST_TO_REFUSE:
         raise InputError(
             f"{data.source} has {len(data)} images, too few for an answer. An audit needs "
-            f"{accuracy.FEWEST_TO_REFUSE} in all, and 20 per class always do."
+            f"{FEWEST_TO_REFUSE} in all, and 20 per class always do."
         )
     store.check_usable(for_audit=True)
     preflight.check_present(data)
@@ -175,7 +176,7 @@ class _Audit:
                 if not is_same_network(self._inspected(s).identity, self.model.identity)
             ]
             # Another 1,000 classes would be at chance.
-            if self._accuracy(specs[0], everything[: accuracy.FEWEST_TO_REFUSE]) > 0.2:
+            if self._accuracy(specs[0], everything[:FEWEST_TO_REFUSE]) > 0.2:
                 return specs, 0, everything
         fitted, rest = split(self.data)
         return [self._with_head(name, fitted) for name in BACKBONES], len(fitted), rest

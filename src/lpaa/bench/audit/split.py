@@ -5,7 +5,7 @@ from collections import defaultdict
 from dataclasses import replace
 from itertools import chain, zip_longest
 
-from lpaa.bench.accuracy import FEWEST_TO_REFUSE
+from lpaa.bench.trial import FEWEST_TO_REFUSE
 from lpaa.data.dataset import Dataset, Item
 from lpaa.errors import InputError
 

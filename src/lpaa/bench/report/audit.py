@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from lpaa.bench.accuracy import is_near_chance
+from lpaa.bench.mistakes import is_near_chance
 from lpaa.bench.rates import Outcome
 from lpaa.bench.report import gallery, page, plots
 from lpaa.bench.report.results import Results, Scored, difference
