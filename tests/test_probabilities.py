@@ -96,9 +96,10 @@ def test_a_sure_binary_model_keeps_its_gradient(last, precision):
         lambda z: F.linear(z.sigmoid(), torch.full((1, 5), 0.1)),
         lambda z: z.sigmoid() @ torch.tensor([[0.3], [0.2], [0.2], [0.2], [-1e-9]]),
         lambda z: (z[:, :1] + 1).sigmoid() - z[:, :1].sigmoid(),
+        lambda z: (z[:, :1] / 99 + 2).sigmoid() - 0.5,
         lambda z: torch.vmap(lambda row: row.sigmoid() * row.abs())(z / 99).mean(1, keepdim=True),
     ],
-    ids=["logit", "attention", "layer", "product", "margin", "vmap"],
+    ids=["logit", "attention", "layer", "product", "margin", "shift", "vmap"],
 )
 def test_a_logit_between_0_and_1_is_no_probability(last):
     model = nn.Sequential(linear(5), Apply(last))

@@ -38,7 +38,7 @@ class Mixtures(TorchFunctionMode):
             return result
         elif name in _OTHER_SQUASHES:
             sources = frozenset()
-        elif None in known or _gives_logits(name, read, len(known)):
+        elif None in known or self._gives_logits(name, args, read):
             sources = None
         else:
             sources = frozenset().union(*known)
@@ -46,9 +46,10 @@ class Mixtures(TorchFunctionMode):
             self._sources[each] = sources
         return result
 
-
-def _gives_logits(name: str, read: list[Tensor], probabilities: int) -> bool:
-    """A mixture has no negative weight, and so takes no probability from another."""
-    if name in _PRODUCTS:
-        return any(bool((debug_unwrap(each) < 0).any()) for each in read)
-    return name in _GIVE_LOGITS or (name == "sub" and probabilities == 2)
+    def _gives_logits(self, name: str, args: Any, read: list[Tensor]) -> bool:
+        """A mixture has no negative weight, and takes nothing away from a probability."""
+        if name in _PRODUCTS:
+            return any(bool((debug_unwrap(each) < 0).any()) for each in read)
+        if name == "sub":
+            return any(each in self._sources for each in floats_in(args[:1]))
+        return name in _GIVE_LOGITS
