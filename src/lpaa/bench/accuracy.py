@@ -24,9 +24,11 @@ def settled(data: Dataset, model: Inspected, read: Read, *, force: bool = False)
     is_plain = _is_right_at_a_glance(data, model, read, way, others)
     trial = None if is_plain else Trial(data, model, read)
     if trial and others:
-        # The images in use may be those on which the readings agree.
-        disputed = Trial(data, model, read, ahead=_disputed(data, [way, *others]))
-        way = _better_reading(trial, way, others) or _better_reading(disputed, way, others) or way
+        better = _better_reading(trial, way, others)
+        if not better:  # the images in use may be those on which the readings agree
+            disputed = Trial(data, model, read, ahead=_disputed(data, [way, *others]))
+            better = _better_reading(disputed, way, others)
+        way = better or way
     if data.is_settled and way.classes != (earlier := data.numbering).classes:
         name = next(name for name in way.classes if way.classes[name] != earlier.classes[name])
         _refuse_unless(

@@ -1,6 +1,6 @@
 """A model's answers on a few clean images, before any long work."""
 
-from collections.abc import Callable, Container
+from collections.abc import Callable, Collection
 from dataclasses import replace
 from functools import cached_property
 from itertools import islice
@@ -31,9 +31,10 @@ class Trial:
 
     def __init__(
         self, data: Dataset, model: Inspected, read: Read, count: int = _MOST_TRIED,
-        ahead: Container[str] = (),
+        ahead: Collection[str] = (),
     ) -> None:  # fmt: skip
-        wanted = replace(data, items=tuple(i for i in data.all_items if i.label in ahead))
+        matching = tuple(i for i in data.all_items if i.label in ahead) if ahead else ()
+        wanted = replace(data, items=matching)
         telling = islice((i for i in wanted.shuffled() if _is_readable(i.path, read)), count)
         items = list(dict.fromkeys([*telling, *data.shuffled()[:count]]))[:count]
         chosen = {item.id for item in items}

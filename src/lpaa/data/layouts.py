@@ -213,7 +213,8 @@ def _from_folders(folder: Path) -> Dataset:
         is_wrapper = all(file.count("/") > 1 for file in files)
         if is_wrapper or filled[0].lower() in {"images", *_SPLITS}:
             return _found_in(folder / filled[0])
-    names = [name for name in names if name in filled or not holds_results(folder / name)]
+    ours = {name for name in {*names} - {*filled} if holds_results(folder / name)}
+    names = [name for name in names if name not in ours]
     prefix = os.path.join(folder, "")  # noqa: PTH118
     items = tuple(Item(id_of(file), prefix + file, file.partition("/")[0]) for file in files)
     ways = numbering.of_names(names)

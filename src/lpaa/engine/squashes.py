@@ -74,7 +74,7 @@ class Squashes(TorchFunctionMode):
             self._origins[result] = _Origin(lambda: logits, name in _SOFTMAXES)
             return result
         result = func(*args, **kwargs)
-        if any(each in self._origins for each in floats_in(args[:2])):
+        if self._origins and any(each in self._origins for each in floats_in(args[:2])):
             origin = self._followed(func, args, kwargs, result)
             for each in floats_written(name, args, result):
                 if origin is None:
